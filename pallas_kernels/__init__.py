@@ -1,0 +1,13 @@
+"""Paged attention over a ragged batch of prefill chunks and decodes.
+
+cache = new_kv_cache(num_pages, page_size, num_kv_heads, head_dim, jnp.bfloat16)
+batch = PagedBatch(page_table, kv_lens, query_starts, num_seqs)
+out, cache = paged_attention(q, k, v, cache, batch)
+"""
+
+from pagejax.pallas_kernels.attention import paged_attention
+from pagejax.pallas_kernels.batch import PagedBatch
+from pagejax.pallas_kernels.cache import KVCache, new_kv_cache
+from pagejax.pallas_kernels.options import BlockSizes
+
+__all__ = ["BlockSizes", "KVCache", "PagedBatch", "new_kv_cache", "paged_attention"]

@@ -1,0 +1,1 @@
+"""pagejax: an LLM inference runtime for JAX."""
