@@ -1,1 +1,56 @@
-"""pagejax: an LLM inference runtime for JAX."""
+"""pagejax: an LLM inference runtime for JAX.
+
+    from pagejax import LLM, SamplingParams
+
+    llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(llm.generate("Hello", SamplingParams(max_tokens=32))[0].outputs[0].text)
+
+Names load on first use, so that `pagejax.scheduler` works without importing JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pagejax.models import register_model
+    from pagejax.runtime.async_llm import AsyncLLM
+    from pagejax.runtime.errors import InvalidRequestError
+    from pagejax.runtime.llm import LLM
+    from pagejax.runtime.outputs import CompletionOutput, Logprob, RequestOutput
+    from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "InvalidRequestError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "register_model",
+]
+
+_MODULES = {
+    "AsyncLLM": "runtime.async_llm",
+    "CompletionOutput": "runtime.outputs",
+    "InvalidRequestError": "runtime.errors",
+    "LLM": "runtime.llm",
+    "Logprob": "runtime.outputs",
+    "RequestOutput": "runtime.outputs",
+    "SamplingParams": "runtime.sampling_params",
+    "StructuredOutputsParams": "runtime.sampling_params",
+    "register_model": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'pagejax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"pagejax.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

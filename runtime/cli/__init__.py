@@ -1,0 +1,1 @@
+"""The `pagejax` binary: one module per command."""

@@ -1,0 +1,80 @@
+"""What the engine gives back."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    decoded_token: str | None
+
+
+Logprobs = dict[int, Logprob]
+"""One position: the token that stands there comes first, then its alternatives from the likeliest down."""
+
+
+@dataclasses.dataclass(slots=True)
+class CompletionOutput:
+    """One sample of a request, as far as it has come."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # with the EOS or stop token that ended it
+    logprobs: list[Logprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None  # "error": the logits were not finite, or the grammar failed
+    stop_reason: int | str | None  # the stop string or stop token id, None for EOS; an error's cause
+
+
+@dataclasses.dataclass(slots=True)
+class RequestMetrics:
+    """The course of a request. Times are `time.monotonic()` values. It is live: the engine updates it."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+    dp_rank: int | None = None  # where it was last admitted
+    num_preemptions: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class RequestOutput:
+    """A cumulative snapshot of a request and all its samples."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None  # None for the first token, which nothing predicts
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    weight_version: int  # of the weights that gave its newest token: 0, plus 1 for each `update_params`
+    metrics: RequestMetrics
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RankLoad:
+    num_running: int
+    num_free_pages: int
+    num_cached_pages: int
+    num_held_pages: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """The present load, and totals since the engine started."""
+
+    num_waiting: int
+    ranks: tuple[RankLoad, ...]
+    num_steps: int
+    num_prompt_tokens: int  # of the requests that were admitted, cached or not
+    num_cached_tokens: int
+    num_generated_tokens: int
+    num_preemptions: int
+    num_draft_tokens: int
+    num_accepted_draft_tokens: int

@@ -1,0 +1,3 @@
+from pagejax.runtime.cli.main import main
+
+main()
