@@ -4,8 +4,9 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 
-from pagejax.pallas_kernels.backends import load_backend
+from pagejax.pallas_kernels.backends import load_backend, require_platform
 from pagejax.pallas_kernels.batch import PagedBatch
 from pagejax.pallas_kernels.cache import KVCache
 from pagejax.pallas_kernels.options import AttentionOptions, BlockSizes
@@ -37,7 +38,10 @@ def paged_attention(
       decode_only: a promise that no sequence has more than one new token, which saves the prefill kernel.
       block_sizes: overrides the backend's tuned tile sizes.
       interpret: runs a Pallas backend on the CPU. True, or the parameters of a Pallas interpreter.
+        The xla backend runs everywhere as it is.
     """
+    _check_tokens(q, k, v, cache)
+    _check_batch(batch)
     options = AttentionOptions(
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         sliding_window=sliding_window,
@@ -54,5 +58,35 @@ def paged_attention(
 def _attend(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, KVCache]:
+    if not options.interpret:
+        q = require_platform(q, cache.backend)
     out, buffers = load_backend(cache.backend).attend(q, k, v, cache, batch, options)
     return out, dataclasses.replace(cache, buffers=buffers)
+
+
+def _check_tokens(q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache) -> None:
+    if q.ndim != 3 or 0 in q.shape or q.shape[1] % cache.num_kv_heads or q.shape[2] != cache.head_dim:
+        raise ValueError(
+            f"For this cache q must be [tokens, a multiple of {cache.num_kv_heads} heads, {cache.head_dim}] "
+            f"and not empty, got {q.shape}."
+        )
+    kv_shape = (q.shape[0], cache.num_kv_heads, cache.head_dim)
+    if not k.shape == v.shape == kv_shape:
+        raise ValueError(f"For this q and cache, k and v must be {kv_shape}, got {k.shape} and {v.shape}.")
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise ValueError(
+            f"q, k and v must all be float32, bfloat16 or float16, got {q.dtype}, {k.dtype} and {v.dtype}."
+        )
+
+
+def _check_batch(batch: PagedBatch) -> None:
+    table_shape = jnp.shape(batch.page_table)
+    if len(table_shape) != 2 or 0 in table_shape:
+        raise ValueError(f"batch.page_table must be [max_seqs, max_pages] and not empty, got {table_shape}.")
+    shapes = (table_shape, (table_shape[0],), (table_shape[0] + 1,), ())
+    for name, field, shape in zip(batch._fields, batch, shapes, strict=True):
+        actual = jax.typeof(field)
+        if actual.shape != shape or actual.dtype != jnp.int32:
+            raise ValueError(
+                f"batch.{name} must be int32 of shape {shape}, got {actual.dtype} of shape {actual.shape}."
+            )

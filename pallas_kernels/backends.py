@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 if TYPE_CHECKING:
     from pagejax.pallas_kernels.batch import PagedBatch
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from pagejax.pallas_kernels.options import AttentionOptions
 
 BACKENDS = ("tpu", "triton", "xla")
+_PALLAS_BACKENDS = {"tpu": "tpu", "gpu": "triton", "cuda": "triton"}  # by platform
 
 Buffers = tuple[jax.Array, ...]
 
@@ -45,7 +48,7 @@ class Backend(Protocol):
 def resolve_backend(name: str, platform: str | None = None) -> str:
     """Turns "auto" into the backend for `platform`, by default the one that JAX runs on."""
     if name == "auto":
-        return {"tpu": "tpu", "gpu": "triton", "cuda": "triton"}.get(platform or jax.default_backend(), "xla")
+        return _PALLAS_BACKENDS.get(platform or jax.default_backend(), "xla")
     if name not in BACKENDS:
         raise ValueError(f"Unknown attention backend {name!r}. Choose auto, {', '.join(BACKENDS)}.")
     return name
@@ -54,3 +57,27 @@ def resolve_backend(name: str, platform: str | None = None) -> str:
 def load_backend(name: str) -> Backend:
     """Imports the backend on first use, so that one device's Pallas dialect never burdens another's."""
     return cast(Backend, importlib.import_module(f"pagejax.pallas_kernels.{name}_backend"))
+
+
+def require_platform(x: jax.Array, backend: str) -> jax.Array:
+    """Returns `x`, and refuses to be compiled for a platform that `backend` cannot run on.
+
+    Only lowering knows the target: a CPU host may well be compiling for a TPU or a GPU.
+    """
+    return x if backend == "xla" else cast(jax.Array, _require_platform_p.bind(x, backend=backend))
+
+
+def _lower_require_platform(context: mlir.LoweringRuleContext, x: Any, *, backend: str) -> list[Any]:
+    for platform in context.module_context.platforms:
+        if _PALLAS_BACKENDS.get(platform) != backend:
+            raise ValueError(
+                f"The {backend} attention backend cannot be compiled for {platform}. Make the cache with "
+                f"backend={resolve_backend('auto', platform)!r}, or pass interpret=True."
+            )
+    return [x]
+
+
+_require_platform_p = Primitive("require_platform")
+_require_platform_p.def_impl(lambda x, backend: x)
+_require_platform_p.def_abstract_eval(lambda x, backend: x)
+mlir.register_lowering(_require_platform_p, _lower_require_platform)

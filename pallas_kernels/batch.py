@@ -35,7 +35,9 @@ def expand_counts(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array, j
     return owners, items - (ends - counts)[owners], ends[-1]
 
 
-def token_slots(batch: PagedBatch, num_tokens: int, num_pages: int, page_size: int) -> tuple[jax.Array, jax.Array]:
+def token_slots(
+    batch: PagedBatch, num_tokens: int, num_pages: int, page_size: int
+) -> tuple[jax.Array, jax.Array]:
     """The page and offset of each new token. Padding gets page `num_pages`, which a scatter drops."""
     lens = query_lens(batch)
     seqs, indices, num_live = expand_counts(lens, num_tokens)
