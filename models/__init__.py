@@ -1,0 +1,22 @@
+"""Flax NNX decoders, their sharding and their weights.
+
+model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+logits = model(token_ids)  # dense and differentiable; model.params is the tree that the engine takes
+"""
+
+from pagejax.models.causal_lm import Attend, CausalLM, Params
+from pagejax.models.config import ModelShape
+from pagejax.models.registry import register_model
+from pagejax.models.source import BoundModel, ModelSource, load_model, open_model
+
+__all__ = [
+    "Attend",
+    "BoundModel",
+    "CausalLM",
+    "ModelShape",
+    "ModelSource",
+    "Params",
+    "load_model",
+    "open_model",
+    "register_model",
+]

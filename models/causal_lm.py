@@ -1,0 +1,205 @@
+"""The protocol between a model and the engine, and the dense forward that follows from it."""
+
+import functools
+from typing import Any, Literal, Protocol, Self, overload
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from pagejax.models.config import ModelShape
+from pagejax.models.layers import soft_capped
+from pagejax.models.sharding import Layout
+
+Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves
+
+
+class Attend(Protocol):
+    """Causal attention over each token's own sequence. A model calls it once for each of its layers."""
+
+    def __call__(
+        self,
+        layer: int,
+        q: jax.Array,  # [tokens, heads, head_dim]
+        k: jax.Array,  # [tokens, kv_heads, head_dim]
+        v: jax.Array,  # [tokens, kv_heads, head_dim]
+        *,
+        scale: float | None = None,
+        sliding_window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> jax.Array: ...  # [tokens, heads, head_dim]
+
+
+class CausalLM(nnx.Module):
+    """The base of every model. A subclass sets `shape` and defines `hidden_states` and `logits`.
+
+    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    grads = jax.grad(lambda params: loss(model.with_params(params)(token_ids)))(model.params)
+    """
+
+    shape: ModelShape
+    layout: Layout = Layout()
+
+    def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+        """[tokens, hidden] after the final norm, for a flat batch. Only `attend` may mix tokens."""
+        raise NotImplementedError
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """float32 [tokens, vocab] from [tokens, hidden]."""
+        raise NotImplementedError
+
+    @property
+    def params(self) -> Params:
+        """The weights as a plain tree, which is what the engine takes."""
+        return unflatten({name: variable.get_value() for name, variable in variables(self).items()})
+
+    def with_params(self, params: Params) -> Self:
+        """A module over these arrays or tracers. Copies none of them."""
+        graph, state = nnx.split(self)
+        given, wanted = flatten(params), {_name(path): (path, old) for path, old in nnx.to_flat_state(state)}
+        check_shapes(
+            {name: jnp.shape(value) for name, value in given.items()},
+            {name: old.get_value().shape for name, (_, old) in wanted.items()},
+            "The params tree",
+        )
+        values = {path: old.replace(given[name]) for name, (path, old) in wanted.items()}
+        return nnx.merge(graph, nnx.from_flat_state(values))
+
+    def with_layout(self, layout: Layout) -> Self:
+        module = nnx.clone(self)
+        module.layout = layout
+        return module
+
+    @overload
+    def __call__(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        return_hidden_states: Literal[False] = False,
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        return_hidden_states: Literal[True],
+    ) -> tuple[jax.Array, jax.Array]: ...
+
+    def __call__(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        return_hidden_states: bool = False,
+    ) -> jax.Array | tuple[jax.Array, jax.Array]:
+        """The dense, differentiable forward: float32 logits [batch, length, vocab] of [batch, length] ids.
+
+        It computes in the dtype of the weights, and follows their shardings on whatever mesh they have.
+
+        Args:
+          attention_mask: [batch, length], 0 for padding. Padding on the right needs no mask.
+          return_hidden_states: also return [batch, length, hidden], after the final norm.
+        """
+        ids = jnp.asarray(token_ids)
+        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(f"token_ids must be integers of shape [batch, length], not {jax.typeof(ids)}.")
+        if ids.shape[1] > self.shape.max_model_len:
+            raise ValueError(
+                f"{ids.shape[1]} tokens exceed this model's {self.shape.max_model_len} positions."
+            )
+        mask = None if attention_mask is None else jnp.asarray(attention_mask, bool)
+        if mask is not None and mask.shape != ids.shape:
+            raise ValueError(f"attention_mask has the shape {mask.shape}, but token_ids has {ids.shape}.")
+        logits, hidden = _dense_forward(*nnx.split(self.with_layout(Layout())), ids, mask)
+        return (logits, hidden) if return_hidden_states else logits
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _dense_forward(
+    graph: nnx.GraphDef[CausalLM], state: Any, token_ids: jax.Array, mask: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    def forward(state: Any, ids: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        module = nnx.merge(graph, state)
+        mask = jnp.ones(ids.shape, bool) if mask is None else mask
+        positions = jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
+        hidden = module.hidden_states(ids.ravel(), positions.ravel(), _dense_attention(positions, mask))
+        return module.logits(hidden).reshape(*ids.shape, -1), hidden.reshape(*ids.shape, -1)
+
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((state, token_ids))]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return forward(state, token_ids, mask)
+    # Explicit axes, the default of `jax.make_mesh`, would ask every product for its output's sharding.
+    spec = PartitionSpec(*jax.typeof(token_ids).sharding.spec, None)
+    with jax.sharding.use_abstract_mesh(mesh):
+        logits, hidden = jax.sharding.auto_axes(forward, out_sharding=(spec, spec))(state, token_ids, mask)
+    return logits, hidden
+
+
+def _dense_attention(positions: jax.Array, mask: jax.Array) -> Attend:
+    """Attention within each row of a [batch, length] rectangle of tokens."""
+    distance = positions[:, :, None] - positions[:, None, :]
+    causal = (distance >= 0) & mask[:, None, :]
+
+    def attend(
+        layer: int,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        *,
+        scale: float | None = None,
+        sliding_window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> jax.Array:
+        _, num_kv_heads, head_dim = k.shape
+        grouped = q.reshape(*mask.shape, num_kv_heads, -1, head_dim)
+        k, v = (x.reshape(*mask.shape, num_kv_heads, head_dim) for x in (k, v))
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+        scores = soft_capped(scores * (head_dim**-0.5 if scale is None else scale), soft_cap)
+        visible = causal if sliding_window is None else causal & (distance < sliding_window)
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
+        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
+
+    return attend
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def variables(module: nnx.Module) -> dict[str, Any]:
+    """The module's variables by dotted name."""
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in traverse_util.flatten_dict(params).items()}
+
+
+def unflatten(leaves: dict[str, Any]) -> Params:
+    return dict(traverse_util.unflatten_dict(leaves, sep="."))
+
+
+def check_shapes(found: dict[str, tuple[int, ...]], wanted: dict[str, tuple[int, ...]], subject: str) -> None:
+    """Refuses, by name, weights that are missing, unexplained or of the wrong shape."""
+
+    def some(names: set[str]) -> str:
+        return ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+    faults = []
+    if missing := wanted.keys() - found.keys():
+        faults.append(f"it lacks {some(missing)}")
+    if extra := found.keys() - wanted.keys():
+        faults.append(f"the model has no place for {some(extra)}")
+    if wrong := [name for name in wanted if name in found and found[name] != wanted[name]]:
+        faults.append(f"{wrong[0]} has the shape {found[wrong[0]]} instead of {wanted[wrong[0]]}")
+    if faults:
+        raise ValueError(
+            f"{subject} does not fit the model: {'; '.join(faults)}. "
+            "Check that the weights and config.json belong to the same model."
+        )

@@ -1,0 +1,155 @@
+"""The sizes that the engine needs, the description of a decoder, and a checked reader of config.json."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    """What the engine must know of a model to size its cache and its batches."""
+
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    hidden_size: int
+    vocab_size: int
+    max_model_len: int
+    activation_width: int  # elements in the widest activation of one token, logits aside
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position: [head_dim / 2]
+    magnitude: float = 1.0  # multiplies the rotated vector
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    per_token: int
+    width: int
+    normalize: bool  # the chosen experts' weights sum to 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """What may differ from one layer to the next."""
+
+    rope: Rope | None
+    scale: float | None = None
+    sliding_window: int | None = None
+    experts: Experts | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """Everything that sets one family apart from another. The defaults are Llama's."""
+
+    layers: tuple[LayerConfig, ...]
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    hidden_size: int
+    mlp_width: int
+    vocab_size: int
+    max_model_len: int
+    activation: str
+    norm_eps: float
+    tied_head: bool
+    layer_norm: bool = False  # LayerNorm with a bias, rather than RMSNorm
+    norm_offset: float = 0.0  # added to a norm's weight
+    qk_norm: bool = False
+    output_norms: bool = False  # the outputs of attention and MLP are normalised too
+    gated_mlp: bool = True
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    learned_positions: bool = False
+    embedding_scale: float | None = None
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+
+    @property
+    def shape(self) -> ModelShape:
+        widths = [self.hidden_size, (self.num_heads + 2 * self.num_kv_heads) * self.head_dim]
+        for layer in self.layers:
+            if experts := layer.experts:
+                widths.append(experts.per_token * max(experts.width, self.hidden_size))
+            else:
+                widths.append(self.mlp_width)
+        return ModelShape(
+            num_layers=len(self.layers),
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_dim=self.head_dim,
+            hidden_size=self.hidden_size,
+            vocab_size=self.vocab_size,
+            max_model_len=self.max_model_len,
+            activation_width=max(widths),
+        )
+
+
+class Fields:
+    """Reads fields of config.json by kind, and names the field that is missing or malformed."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        return Fields({**defaults, **self.values})
+
+    def get(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def invalid(self, name: str, expected: str) -> ValueError:
+        found = json.dumps(self.values[name]) if name in self.values else "missing"
+        return ValueError(f"In config.json, {name} is {found}, but pagejax needs {expected}.")
+
+    def number(self, name: str) -> float:
+        value = self.get(name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self.invalid(name, "a positive number")
+        return float(value)
+
+    def size(self, name: str, minimum: int = 1) -> int:
+        value = self.get(name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < minimum:
+            raise self.invalid(name, f"a whole number of at least {minimum}")
+        return int(value)
+
+    def optional_number(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
+    def optional_size(self, name: str) -> int | None:
+        return None if self.get(name) is None else self.size(name)
+
+    def flag(self, name: str) -> bool:
+        if self.get(name) not in (None, True, False):
+            raise self.invalid(name, "true or false")
+        return bool(self.get(name))
+
+    def section(self, name: str) -> dict[str, Any]:
+        value = self.get(name) or {}
+        if not isinstance(value, dict):
+            raise self.invalid(name, "an object")
+        return value
+
+    def require(self, name: str, supported: Any) -> None:
+        """Refuses a setting that would change the result and that the decoder does not implement."""
+        if self.get(name) not in (None, supported):
+            raise self.invalid(name, f"{json.dumps(supported)}: nothing else is supported")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot read {path} as JSON: {error}. Repair it or download it again.") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, not {type(value).__name__}.")
+    return value

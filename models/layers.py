@@ -1,0 +1,109 @@
+"""The layers that all families share. Activations are [tokens, features] and weights [out, in]."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from pagejax.models.config import DecoderConfig
+from pagejax.models.sharding import Axes, Layout
+
+ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+_FEW_TOKENS = 64
+
+
+def linear(x: jax.Array, weight: jax.Array, layout: Layout, dtype: DTypeLike | None = None) -> jax.Array:
+    """[tokens, in] times [out, in] gives [tokens, out], in `dtype` if there is one."""
+    if layout.platform == "cpu" and len(x) <= _FEW_TOKENS * layout.num_shards("tokens"):
+        # With few tokens XLA's CPU product is faster with the weight on the left. The barriers keep it there.
+        product = jnp.matmul(weight, lax.optimization_barrier(x.T), preferred_element_type=dtype)
+        return jnp.transpose(lax.optimization_barrier(product))
+    return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
+
+
+def param(shape: tuple[int, ...], axes: Axes | None = None) -> nnx.Param[jax.Array]:
+    """A placeholder: modules are built under `eval_shape`, and get their values from `with_params`."""
+    return nnx.Param(lax.full(shape, 0, jnp.float32), logical_axes=axes)
+
+
+class Linear(nnx.Module):
+    def __init__(self, shape: tuple[int, int], axes: Axes, *, bias: bool = False) -> None:
+        self.weight = param(shape, axes)
+        self.bias = param(shape[:1], axes[:1]) if bias else None
+        self.output_axis = axes[0]
+
+    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+        y = layout.constrain(linear(x, self.weight[...], layout), "tokens", self.output_axis)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Embedding(nnx.Module):
+    def __init__(self, shape: tuple[int, int], axis: str | None) -> None:
+        self.weight = param(shape, (axis, None))
+        self.axis = axis
+
+    def __call__(self, ids: jax.Array, layout: Layout) -> jax.Array:
+        if self.axis is None or layout.num_shards(self.axis) == 1:
+            return jnp.take(self.weight[...], ids, axis=0, mode="clip")
+        mesh_axes = layout.mesh_axes(self.axis)
+
+        # Spelled out, because XLA is free to partition a lookup by gathering the whole table.
+        def look_up_in_shard(table: jax.Array, ids: jax.Array) -> jax.Array:
+            rows = ids - lax.axis_index(mesh_axes) * len(table)
+            is_here = (rows >= 0) & (rows < len(table))
+            found = jnp.where(is_here[:, None], jnp.take(table, rows, axis=0, mode="clip"), 0)
+            return jnp.asarray(lax.psum(found, mesh_axes))
+
+        return jax.shard_map(
+            look_up_in_shard,
+            mesh=layout.mesh,
+            in_specs=(layout.spec(self.axis, None), layout.spec("tokens")),
+            out_specs=layout.spec("tokens", None),
+        )(self.weight[...], ids)
+
+
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm over the last axis, computed in float32."""
+
+    def __init__(self, size: int, config: DecoderConfig) -> None:
+        self.weight = param((size,))
+        self.bias = param((size,)) if config.layer_norm else None
+        self.eps, self.offset = config.norm_eps, config.norm_offset
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        if self.bias is not None:
+            y -= y.mean(axis=-1, keepdims=True)
+        y *= lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.eps)
+        y *= self.weight[...].astype(jnp.float32) + self.offset
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        hidden, width, bias = config.hidden_size, config.mlp_width, config.mlp_bias
+        self.gate_proj = Linear((width, hidden), ("mlp", None), bias=bias) if config.gated_mlp else None
+        self.up_proj = Linear((width, hidden), ("mlp", None), bias=bias)
+        self.down_proj = Linear((hidden, width), (None, "mlp"), bias=bias)
+        self.activation = config.activation
+
+    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+        activate, up = ACTIVATIONS[self.activation], self.up_proj(x, layout)
+        inner = activate(up) if self.gate_proj is None else activate(self.gate_proj(x, layout)) * up
+        return self.down_proj(inner, layout)
+
+
+def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)

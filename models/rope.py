@@ -1,0 +1,90 @@
+"""Rotary position embeddings: their settings in config.json, and the rotation."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pagejax.models.config import Fields, Rope
+
+Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, each float32 [tokens, 1, head_dim / 2]
+
+_KNOWN_FIELDS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "finetuned"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
+
+
+def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
+    """The frequencies that `rope_parameters` (or `rope_scaling`) describe, and the context they cover."""
+    if unknown := sorted(parameters.keys() - _KNOWN_FIELDS):
+        raise ValueError(f"In config.json, the rope setting {unknown[0]} is not supported.")
+    if head_dim % 2:
+        raise ValueError(f"In config.json, head_dim is {head_dim}, but rotary embeddings need an even one.")
+    fields = Fields(parameters).with_defaults(
+        rope_type=parameters.get("type", "default"), original_max_position_embeddings=max_positions
+    )
+    fields.require("partial_rotary_factor", 1.0)
+    frequencies = fields.number("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
+    original = fields.size("original_max_position_embeddings")
+    magnitude = 1.0
+    match fields.get("rope_type"):
+        case "default":
+            factor, stretched = 1.0, np.zeros_like(frequencies)
+        case "linear":
+            factor, stretched = fields.number("factor"), np.ones_like(frequencies)
+        case "llama3":
+            low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
+            turns = original * frequencies / (2 * math.pi)
+            factor, stretched = fields.number("factor"), 1 - _ramp(turns, low, high)
+        case "yarn":
+            factor = fields.optional_number("factor") or max_positions / original
+            stretched, magnitude = _yarn_ramp(fields, head_dim, original), _yarn_magnitude(fields, factor)
+            max_positions = max(max_positions, int(original * factor))
+        case _:
+            raise fields.invalid("rope_type", "one of default, linear, llama3 and yarn")
+    frequencies *= stretched / factor + (1 - stretched)
+    return Rope(frequencies=tuple(frequencies.tolist()), magnitude=magnitude), max_positions
+
+
+def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.asarray(np.clip((x - low) / ((high - low) or 1e-3), 0, 1))
+
+
+def _yarn_ramp(fields: Fields, head_dim: int, original: int) -> np.ndarray:
+    def index_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(original / (times * 2 * math.pi), fields.number("rope_theta"))
+
+    low = index_that_turns(fields.optional_number("beta_fast") or 32)
+    high = index_that_turns(fields.optional_number("beta_slow") or 1)
+    if fields.with_defaults(truncate=True).flag("truncate"):
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(np.arange(head_dim // 2), max(low, 0), min(high, head_dim - 1))
+
+
+def _yarn_magnitude(fields: Fields, factor: float) -> float:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if given := fields.optional_number("attention_factor"):
+        return given
+    if fields.get("mscale") and fields.get("mscale_all_dim"):
+        return magnitude(fields.number("mscale")) / magnitude(fields.number("mscale_all_dim"))
+    return magnitude(1)
+
+
+def rotation_at(positions: jax.Array, rope: Rope) -> Rotation:
+    angles = positions.astype(jnp.float32)[:, None, None] * np.array(rope.frequencies, np.float32)
+    # Without the barrier XLA may fuse the trigonometry into every head of every layer.
+    return jax.lax.optimization_barrier((jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude))
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    """Rotates [tokens, heads, head_dim], pairing each element of the first half with one of the second."""
+    cos, sin = rotation
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
