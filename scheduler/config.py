@@ -1,0 +1,67 @@
+"""The scheduler's sizes and policy."""
+
+import dataclasses
+from collections.abc import Callable
+
+from pagejax.scheduler.checks import check_bool, check_int, check_number, refuse
+from pagejax.scheduler.request import Request
+
+POLICIES = ("priority", "fcfs", "aging", "deadline")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class SchedulerConfig:
+    """`SchedulerConfig(num_pages=64, policy="aging")`. Sizes are per rank, except `num_host_pages`.
+
+    Attributes:
+      num_pages: Pages of KV cache. Requests may use all of them.
+      page_size: Tokens in a page.
+      max_num_seqs: Requests that run at once.
+      max_num_batched_tokens: Tokens in one step.
+      policy: One of `POLICIES`, or a pure function from a request to its sort key: a number, a string or a
+        tuple of those. Lower keys go first.
+      headroom_pages: Pages that a request at the end of the order must leave to each running one.
+      enable_prefix_caching: Whether requests share the pages of a common prefix.
+      aging_seconds: Under `aging`, the wait that is worth one level of priority.
+      default_deadline_seconds: Under `deadline`, the time allowed to a request that has no deadline.
+      max_background_prefill_tokens: Prefill tokens per step for requests less urgent than one that decodes
+        on any rank. None means an eighth of `max_num_batched_tokens`, and at least 32.
+      num_host_pages: Pages of host memory, shared by all ranks, that keep what the prefix cache evicts.
+    """
+
+    num_pages: int
+    page_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    policy: str | Callable[[Request], object] = "priority"
+    headroom_pages: int = 2
+    enable_prefix_caching: bool = True
+    aging_seconds: float = 10.0
+    default_deadline_seconds: float = 60.0
+    max_background_prefill_tokens: int | None = None
+    num_host_pages: int = 0
+
+    def __post_init__(self) -> None:
+        for field in ("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens"):
+            check_int(field, getattr(self, field), minimum=1)
+        for field in ("headroom_pages", "num_host_pages"):
+            check_int(field, getattr(self, field), minimum=0)
+        for field in ("aging_seconds", "default_deadline_seconds"):
+            check_number(field, getattr(self, field), minimum=0)
+        check_bool("enable_prefix_caching", self.enable_prefix_caching)
+        if self.max_background_prefill_tokens is not None:
+            check_int("max_background_prefill_tokens", self.max_background_prefill_tokens, minimum=1)
+        if not callable(self.policy) and self.policy not in POLICIES:
+            refuse("policy", f"one of {', '.join(POLICIES)} or a key function", self.policy)
+        if self.max_num_seqs > self.max_num_batched_tokens:
+            raise ValueError(
+                f"max_num_seqs ({self.max_num_seqs}) exceeds max_num_batched_tokens "
+                f"({self.max_num_batched_tokens}), but every running request gets a token in every step: "
+                "lower the first or raise the second"
+            )
+        if self.num_host_pages and not self.enable_prefix_caching:
+            raise ValueError("num_host_pages extends the prefix cache: set it to 0 or enable_prefix_caching")
+
+    def pages_for(self, num_tokens: int) -> int:
+        """The number of pages that hold `num_tokens`."""
+        return -(-num_tokens // self.page_size)

@@ -1,0 +1,35 @@
+"""Speculative decoding: extra positions for a decoding request, out of what a plan leaves over."""
+
+from collections.abc import Mapping, Sequence
+
+from pagejax.scheduler.job import Job
+from pagejax.scheduler.plan import StepPlan
+from pagejax.scheduler.rank import Rank
+
+
+def grant_drafts(rank: Rank, plan: StepPlan, num_drafts: Mapping[str, int]) -> StepPlan:
+    """Widens the decodes of a finished plan, in order. Drafts use only pages that no request holds."""
+    config, items = rank.config, list(plan.scheduled)
+    num_spare = config.max_num_batched_tokens - sum(item.num_tokens for item in items)
+    for index, (job, item) in enumerate(zip(rank.running, plan.scheduled, strict=True)):
+        if job.request_id not in num_drafts or item.admitted or item.num_tokens != 1 or not item.num_samples:
+            continue
+        num_positions = (len(job.pages) + rank.pool.num_available) * config.page_size - job.num_scheduled
+        granted = min(num_drafts[job.request_id], num_spare, num_positions, job.max_len - job.num_tokens)
+        if granted > 0:
+            num_pages = config.pages_for(job.num_scheduled + granted) - len(job.pages)
+            if num_pages > 0:
+                rank.pool.extend(job, num_pages)
+            num_spare -= granted
+            items[index] = item._replace(num_tokens=1 + granted, num_samples=1 + granted, pages=job.pages)
+    return plan._replace(scheduled=tuple(items))
+
+
+def accept_drafts(job: Job, tokens: Sequence[int]) -> None:
+    """Keeps `tokens` up to a stop token. What rejected drafts wrote counts as never computed."""
+    for token in tokens:
+        job.tokens.append(token)
+        if token in job.stop_token_ids:
+            break
+    job.num_tokens = len(job.tokens)
+    job.num_scheduled = job.num_tokens - 1

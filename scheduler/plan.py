@@ -1,0 +1,71 @@
+"""The immutable values that the scheduler hands out."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+
+class ScheduledItem(NamedTuple):
+    """One request's share of a step: its tokens `start` to `start + num_tokens`.
+
+    Attributes:
+      request_id: Whose tokens these are.
+      start: Tokens whose KV is in `pages` before the step.
+      num_tokens: Tokens that the step computes.
+      pages: Page ids. While the request stays running they are only appended to, and the tuple is the same
+        object until then.
+      num_samples: How many of the last positions sample: 0 in mid-prefill, else 1 plus the granted drafts.
+      slot: Below `max_num_seqs`, unique on the rank, and stable while the request stays running.
+      admitted: True in the first plan after each admission. `start` is then the number of cached tokens.
+    """
+
+    request_id: str
+    start: int
+    num_tokens: int
+    pages: tuple[int, ...]
+    num_samples: int
+    slot: int
+    admitted: bool
+
+
+class Event(NamedTuple):
+    """A decision and why it was taken, such as "evicted for request b, which needed 1 page"."""
+
+    kind: Literal["placed", "admitted", "resumed", "preempted"]
+    request_id: str
+    reason: str
+
+
+class StepPlan(NamedTuple):
+    """What one rank does in one step. Before the step, perform all ranks' saves, then all ranks' loads.
+
+    Attributes:
+      scheduled: One item for each running request, in the policy's order.
+      preempted: Ids of the requests that lost their pages and slot.
+      events: The decisions behind this plan.
+      page_saves: `(page, host_slot)` copies from the device to the host tier.
+      page_loads: `(host_slot, page)` copies from the host tier to the device.
+    """
+
+    scheduled: tuple[ScheduledItem, ...] = ()
+    preempted: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    page_saves: tuple[tuple[int, int], ...] = ()
+    page_loads: tuple[tuple[int, int], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class RankStats:
+    """One rank's occupancy. Free, cached and held pages add up to `num_pages`."""
+
+    num_running: int
+    num_free_pages: int
+    num_cached_pages: int
+    num_held_pages: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class SchedulerStats:
+    """The length of the shared queue, preempted requests included, and each rank's occupancy."""
+
+    num_waiting: int
+    ranks: tuple[RankStats, ...]

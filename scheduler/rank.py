@@ -1,0 +1,220 @@
+"""One data-parallel rank: who runs on it, and what it would take to let one more in (S2 to S5)."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pagejax.scheduler.budget import TokenBudget
+from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.host_cache import HostCache
+from pagejax.scheduler.job import Job, by_order
+from pagejax.scheduler.pages import PagePool, Prefix
+from pagejax.scheduler.plan import Event, RankStats, ScheduledItem, StepPlan
+
+
+class Offer(NamedTuple):
+    """The terms on which a rank can admit a request."""
+
+    rank: "Rank"
+    prefix: Prefix
+    victims: list[Job]  # in order
+    num_pages: int  # that the request takes from the available ones
+    num_tokens: int  # that it has to compute
+
+
+class Rank:
+    """Makes a plan in three stages: `grow`, any number of `offer` and `admit`, then `finish_plan`."""
+
+    def __init__(self, config: SchedulerConfig, index: int, host: HostCache | None) -> None:
+        self.config = config
+        self.index = index
+        self.pool = PagePool(config, index, host)
+        self.running: list[Job] = []  # in order
+        self.victims: list[Job] = []  # to be listed in the plan that is being made
+        self.num_context_tokens = 0  # of the running requests; valid while a plan is being made
+        self._prefills: list[Job] = []  # the running requests that do not decode yet, in order
+        self._finishing: list[Job] = []  # their last step is planned
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._events: list[tuple[Job, Event]] = []
+        # Who last lacked pages, and which page it missed first. Until that page appears, or a request comes
+        # or goes, the answer stands, so a blocked request costs nothing per step.
+        self._refused: tuple[Job, bytes | None] | None = None
+
+    def grow(self) -> None:
+        """Finds every running request the page for its next token (S2)."""
+        self._retire()
+        size = self.config.page_size
+        for job in [job for job in self.running if job.num_tokens > len(job.pages) * size]:
+            if job.slot is not None and not self.pool.num_available:
+                self._free_a_page_for(job)
+            if job.slot is not None:
+                self.pool.extend(job, 1)
+        self.num_context_tokens = sum([job.num_tokens for job in self.running])
+
+    def decoding_tier(self) -> Any:
+        """The most urgent tier that decodes here, or None."""
+        return min([job.tier for job in self.running if job.is_decoding], default=None)
+
+    def budget_for(self, job: Job, decoding_tier: Any) -> TokenBudget:
+        """What the prefills ahead of `job` leave of the step's tokens."""
+        budget = TokenBudget(self.config, len(self.running), decoding_tier)
+        for other in self._prefills:
+            if other.order > job.order:
+                break
+            budget.take(other, other.num_tokens - other.num_scheduled)
+        return budget
+
+    def offer(self, job: Job, decoding_tier: Any) -> Offer | None:
+        """Says whether `job` can enter and whom that would evict (S3, S5). Changes nothing."""
+        if self._refused and self._refused[0] is job and self._refused[1] not in self.pool.page_of:
+            return None
+        running = self.running
+        # Only a request that returns to its own rank evicts its equals (S3, D3).
+        bound = job.order if job.rank == self.index else (job.order[0], math.inf)
+        first_victim = bisect.bisect(running, bound, key=by_order)
+        if first_victim == self.config.max_num_seqs:
+            return None
+        budget = self.budget_for(job, decoding_tier)
+        if budget.is_capped_out(job) or budget.num_spare + len(running) - first_victim < 1:
+            return None
+
+        prefix = self.pool.match(job)
+        num_pages = self.pool.num_needed(job, prefix)
+        num_short = num_pages - self.pool.num_available
+        if running and running[-1].order < job.order:
+            num_short += self.config.headroom_pages * len(running)
+        victims: list[Job] | None = []
+        if num_short > 0 or not self._free_slots:
+            if prefix.num_awaited:
+                return None  # evicting would not let it in yet
+            victims = self._shortest_tail(first_victim, num_short, self.pool.owners(prefix.pages))
+        if victims is None:
+            self._refused = (job, prefix.next_key)
+            return None
+        if budget.num_spare + len(victims) < 1:
+            return None
+        num_cached = (len(prefix.pages) + prefix.num_on_host) * self.config.page_size
+        return Offer(self, prefix, victims, num_pages, job.num_tokens - num_cached)
+
+    def admit(self, job: Job, offer: Offer, placement: str | None) -> None:
+        if offer.victims:
+            needs = [] if self._free_slots else ["a slot"]
+            if offer.num_pages > self.pool.num_available:
+                needs.append(_count(offer.num_pages - self.pool.num_available, "page"))
+            self._evict(offer.victims, job, " and ".join(needs))
+        self.pool.acquire(job, offer.prefix)
+        if placement:
+            self._events.append((job, Event("placed", job.request_id, placement)))
+        room = f"evicted {_count(len(offer.victims), 'request')}" if offer.victims else "found free room"
+        reason = f"{room}; {job.num_scheduled} of its {_count(job.num_tokens, 'token')} cached"
+        self._events.append(
+            (job, Event("admitted" if job.rank is None else "resumed", job.request_id, reason))
+        )
+        job.rank, job.slot = self.index, self._free_slots.pop()
+        job.is_new, job.is_decoding = True, False
+        bisect.insort(self.running, job, key=by_order)
+        bisect.insort(self._prefills, job, key=by_order)
+        self.num_context_tokens += job.num_tokens
+        self._refused = None
+
+    def finish_plan(self, decoding_tier: Any) -> StepPlan:
+        """Hands out the tokens, now that it is settled who runs (S4). Items follow `running`."""
+        budget = TokenBudget(self.config, len(self.running), decoding_tier)
+        items = []
+        new = tuple.__new__  # twice as fast as calling the class
+        for job in self.running:
+            if job.is_decoding:
+                start = job.num_scheduled
+                items.append(new(ScheduledItem, (job.request_id, start, 1, job.pages, 1, job.slot, False)))
+                job.num_scheduled = start + 1
+                job.num_tokens = start + 2
+                if start + 2 == job.max_len:
+                    self._finishing.append(job)
+            else:
+                items.append(self._next_chunk(job, budget))
+        if not self._prefills and not self._events:
+            return StepPlan(tuple(items))
+        # A request that `preempt_all` hit may have ended since, and its id may be in use again.
+        preempted = tuple(job.request_id for job in self.victims if not job.ended)
+        events = tuple(event for job, event in self._events if not job.ended)
+        self._prefills = [job for job in self._prefills if not job.is_decoding]
+        self.victims, self._events = [], []
+        return StepPlan(tuple(items), preempted, events)
+
+    def preempt_all(self) -> None:
+        self._retire()
+        for job in self.running[::-1]:
+            self._preempt(job, "every request restarts, because the KV cache was invalidated")
+
+    def clear_cache(self) -> None:
+        self.pool.clear_cache()
+        for job in self.running:
+            job.publishes = False  # whatever it computes from now on builds on pages from before
+        self._refused = None
+
+    def release(self, job: Job) -> None:
+        """Takes back the slot and the pages of `job`, if it still has them."""
+        if job.slot is None:
+            return
+        del self.running[bisect.bisect_left(self.running, job.order, key=by_order)]
+        if not job.is_decoding:
+            self._prefills.remove(job)
+        self._free_slots.append(job.slot)
+        job.slot = None
+        self.pool.release(job)
+        self.num_context_tokens -= job.num_tokens
+        self._refused = None
+
+    def stats(self) -> RankStats:
+        return RankStats(len(self.running), len(self.pool.free), len(self.pool.idle), len(self.pool.holders))
+
+    def _retire(self) -> None:
+        """Steps run in order, so a request whose last step is in flight needs its room no longer (S4)."""
+        while self._finishing:
+            self.release(self._finishing.pop())
+
+    def _free_a_page_for(self, job: Job) -> None:
+        victims = self._shortest_tail(bisect.bisect(self.running, job.order, key=by_order), 1, {})
+        if victims:
+            self._evict(victims, job, "1 page")
+        else:
+            self._preempt(job, "gave way: it needed 1 page, and no later request could free one")
+
+    def _shortest_tail(self, first: int, num_pages: int, kept: Mapping[Job, int]) -> list[Job] | None:
+        """The shortest tail of `running[first:]` that frees a slot and `num_pages`, `kept` pages aside."""
+        for index in reversed(range(first, len(self.running))):
+            victim = self.running[index]
+            num_pages -= victim.num_owned_pages - kept.get(victim, 0)
+            if num_pages <= 0:
+                return self.running[index:]
+        return None
+
+    def _evict(self, victims: list[Job], job: Job, need: str) -> None:
+        for victim in reversed(victims):
+            self._preempt(victim, f"evicted for request {job.request_id}, which needed {need}")
+
+    def _preempt(self, job: Job, reason: str) -> None:
+        self.release(job)
+        self.victims.append(job)
+        self._events.append((job, Event("preempted", job.request_id, reason)))
+
+    def _next_chunk(self, job: Job, budget: TokenBudget) -> ScheduledItem:
+        assert job.slot is not None
+        start, is_new = job.num_scheduled, job.is_new
+        num_tokens = budget.take(job, job.num_tokens - start)
+        job.num_scheduled += num_tokens
+        job.is_new = False
+        num_samples = 0
+        if job.num_scheduled == job.num_tokens:
+            num_samples = int(job.num_tokens < job.max_len)
+            job.num_tokens += num_samples
+            job.is_decoding = True
+            job.skips_cache = False  # its prompt has been computed once
+            if job.num_tokens == job.max_len:
+                self._finishing.append(job)
+        return ScheduledItem(job.request_id, start, num_tokens, job.pages, num_samples, job.slot, is_new)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")

@@ -1,0 +1,209 @@
+"""The scheduler for any number of data-parallel ranks."""
+
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pagejax.scheduler.admission import Admission
+from pagejax.scheduler.checks import check_int
+from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.drafts import accept_drafts, grant_drafts
+from pagejax.scheduler.host_cache import HostCache
+from pagejax.scheduler.job import Job
+from pagejax.scheduler.plan import SchedulerStats, StepPlan
+from pagejax.scheduler.policy import Standing, standing
+from pagejax.scheduler.rank import Rank
+from pagejax.scheduler.request import Request
+from pagejax.scheduler.waiting import WaitingQueue
+
+
+class _Step(NamedTuple):
+    """A step in flight. It holds the jobs themselves, because their ids may be reused before its commit."""
+
+    plans: tuple[StepPlan, ...]
+    jobs: list[list[Job]]  # for each rank, beside `plan.scheduled`
+    has_drafts: bool
+
+
+class Router:
+    """Plans steps for `num_ranks` ranks that share one queue.
+
+        router = Router(SchedulerConfig(num_pages=64), num_ranks=2)
+        router.add(Request("a", [1, 2, 3], max_tokens=8, dp_rank=1))
+        plans = router.schedule()  # one per rank
+        router.commit(plans, {"a": [17]})
+
+    Every plan must be run and committed, in the order made. Only `check` is thread-safe.
+    """
+
+    def __init__(self, config: SchedulerConfig, num_ranks: int = 1) -> None:
+        check_int("num_ranks", num_ranks, minimum=1)
+        self.config = config
+        self.num_ranks = num_ranks
+        self._host = HostCache(config.num_host_pages) if config.num_host_pages else None
+        self._ranks = [Rank(config, index, self._host) for index in range(num_ranks)]
+        self._waiting = WaitingQueue()
+        self._jobs: dict[str, Job] = {}
+        self._arrivals = itertools.count()
+        self._in_flight: deque[_Step] = deque()
+
+    def check(self, request: Request) -> None:
+        """Raises the ValueError that `add` would, except for a duplicate id. Changes nothing."""
+        self._standing(request)
+
+    def add(self, request: Request) -> None:
+        """Queues a request, or raises ValueError if it could never run."""
+        if request.request_id in self._jobs:
+            raise ValueError(f"request_id {request.request_id!r} is in use by an unfinished request")
+        job = Job(request, self._standing(request), next(self._arrivals))
+        self._jobs[job.request_id] = job
+        self._waiting.add(job)
+
+    def abort(self, request_id: str) -> None:
+        """Ends a request and frees its room. An unknown or ended id is ignored."""
+        if request_id in self._jobs:
+            self._end(self._jobs[request_id])
+
+    def schedule(self, num_drafts: Mapping[str, int] | None = None) -> tuple[StepPlan, ...]:
+        """Plans the next step, one plan per rank. One earlier step may still be uncommitted.
+
+        Args:
+          num_drafts: The most draft tokens to verify, for decoding requests. A step with drafts overlaps
+            with no other.
+        """
+        self._check_schedule(num_drafts)
+        ranks = self._ranks
+        for rank in ranks:
+            rank.grow()
+        tier = min([tier for rank in ranks if (tier := rank.decoding_tier()) is not None], default=None)
+        Admission(ranks, self._waiting, tier).run()
+        for rank in ranks:
+            for victim in rank.victims:
+                if not victim.ended:
+                    self._waiting.add(victim)
+        plans = tuple([rank.finish_plan(tier) for rank in ranks])
+
+        has_drafts = False
+        if num_drafts:
+            plans = tuple(grant_drafts(*pair, num_drafts) for pair in zip(ranks, plans, strict=True))
+            has_drafts = any(item.num_samples > 1 for plan in plans for item in plan.scheduled)
+        if self._host:
+            plans = self._host.attach_copies(plans)
+        self._in_flight.append(_Step(plans, [rank.running.copy() for rank in ranks], has_drafts))
+        return plans
+
+    def commit(self, plans: Sequence[StepPlan], sampled: Mapping[str, Sequence[int]]) -> list[str]:
+        """Records that the oldest step in flight has run, and returns the ids that ended with it.
+
+        Args:
+          plans: What `schedule` returned.
+          sampled: 1 to `num_samples` new tokens for each item that samples, unless it has ended meanwhile.
+        """
+        self._check_commit(plans, sampled)
+        step = self._in_flight.popleft()
+        size, ended = self.config.page_size, []
+        for rank, plan, jobs in zip(self._ranks, step.plans, step.jobs, strict=True):
+            for job, (request_id, start, num_tokens, _, num_samples, _, _) in zip(
+                jobs, plan.scheduled, strict=True
+            ):
+                if job.ended:
+                    continue
+                num_computed = start + num_tokens
+                if num_samples == 1:
+                    token = sampled[request_id][0]
+                    job.tokens.append(token)
+                    is_done = num_computed + 1 == job.max_len or token in job.stop_token_ids
+                elif num_samples == 0:
+                    is_done = num_computed == job.max_len
+                else:
+                    accept_drafts(job, sampled[request_id])
+                    num_computed = job.num_scheduled
+                    is_done = job.num_tokens == job.max_len or job.tokens[-1] in job.stop_token_ids
+                if num_computed // size > job.num_settled_pages:
+                    rank.pool.publish(job, num_computed // size)
+                if is_done:
+                    self._end(job)
+                    ended.append(request_id)
+        return ended
+
+    def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache and the host tier. Nothing admitted before now publishes a page."""
+        for rank in self._ranks:
+            rank.clear_cache()
+        if self._host:
+            self._host.clear()
+
+    def preempt_all(self) -> None:
+        """Invalidates all KV, for a weight swap (S7). The next plan lists the running as preempted."""
+        for rank in self._ranks:
+            rank.preempt_all()
+        self.reset_prefix_cache()
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._jobs)
+
+    def stats(self) -> SchedulerStats:
+        num_victims = sum(not job.ended for rank in self._ranks for job in rank.victims)
+        return SchedulerStats(len(self._waiting) + num_victims, tuple(rank.stats() for rank in self._ranks))
+
+    @property
+    def num_never_run(self) -> int:
+        """How many waiting requests have never been admitted."""
+        return len(self._waiting.never_run)
+
+    def last_waiting(self) -> str | None:
+        """The id of the last request in the order that has never been admitted."""
+        never_run = self._waiting.never_run
+        return never_run[-1].request_id if never_run else None
+
+    def _end(self, job: Job) -> None:
+        job.ended = True
+        del self._jobs[job.request_id]
+        if job.slot is None:
+            self._waiting.discard(job)
+        if job.rank is not None:
+            rank = self._ranks[job.rank]
+            rank.release(job)
+            rank.pool.forget(job)
+
+    def _standing(self, request: Request) -> Standing:
+        config, num_prompt = self.config, len(request.prompt_token_ids)
+        if request.dp_rank is not None and request.dp_rank >= self.num_ranks:
+            raise ValueError(
+                f"dp_rank is {request.dp_rank}, but it must be below the number of ranks, {self.num_ranks}"
+            )
+        num_tokens = num_prompt + max(request.max_tokens, 1) - 1
+        if config.pages_for(num_tokens) > config.num_pages:
+            raise ValueError(
+                f"a prompt of {num_prompt} tokens with max_tokens={request.max_tokens} needs room for "
+                f"{num_tokens} tokens, but the KV cache holds {config.num_pages * config.page_size} "
+                f"({config.num_pages} pages of {config.page_size}): shorten the request or raise num_pages"
+            )
+        return standing(request, config)
+
+    def _check_schedule(self, num_drafts: Mapping[str, int] | None) -> None:
+        if len(self._in_flight) == 2:
+            raise ValueError("two plans are in flight: commit the older before scheduling again")
+        if self._in_flight and (num_drafts or self._in_flight[0].has_drafts):
+            raise ValueError("a plan with drafts overlaps with no other: commit the plan in flight first")
+        for count in (num_drafts or {}).values():
+            check_int("num_drafts", count, minimum=0)
+
+    def _check_commit(self, plans: Sequence[StepPlan], sampled: Mapping[str, Sequence[int]]) -> None:
+        """Runs before anything changes, so that a refused commit can be repeated."""
+        if not self._in_flight or tuple(plans) != self._in_flight[0].plans:
+            raise ValueError("this is not the oldest plan in flight: commit each plan once, in order")
+        try:
+            array("i", itertools.chain.from_iterable(sampled.values()))
+        except (TypeError, OverflowError):
+            raise ValueError("commit takes a list of integer token ids for each request id") from None
+        for plan, jobs in zip(plans, self._in_flight[0].jobs, strict=True):
+            for job, item in zip(jobs, plan.scheduled, strict=True):
+                num_given = len(sampled.get(job.request_id, ()))
+                if not 0 < num_given <= item.num_samples and item.num_samples and not job.ended:
+                    raise ValueError(
+                        f"request {job.request_id!r} samples at least 1 and at most {item.num_samples} "
+                        f"tokens in this plan, but commit got {num_given}"
+                    )
