@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from pagejax.scheduler import RankStats
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -58,19 +60,11 @@ class RequestOutput:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RankLoad:
-    num_running: int
-    num_free_pages: int
-    num_cached_pages: int
-    num_held_pages: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineStats:
     """The present load, and totals since the engine started."""
 
     num_waiting: int
-    ranks: tuple[RankLoad, ...]
+    ranks: tuple[RankStats, ...]
     num_steps: int
     num_prompt_tokens: int  # of the requests that were admitted, cached or not
     num_cached_tokens: int

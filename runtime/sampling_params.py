@@ -74,6 +74,10 @@ class SamplingParams:
     def stop_strings(self) -> Sequence[str]:
         return self.stop or ()
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
     def _check_combinations(self) -> None:
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) == 0:
@@ -94,6 +98,13 @@ class SamplingParams:
                     f"{name} cannot go with structured_outputs: the grammar decides where the text ends."
                 )
                 raise InvalidRequestError(message, name)
+
+
+def defaults_from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `SamplingParams` keywords that a model's generation_config.json sets."""
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    return defaults | {"temperature": 0.0} if config.get("do_sample") is False else defaults
 
 
 def _check_stop(field: str, value: object) -> tuple[str, ...]:

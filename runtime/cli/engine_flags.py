@@ -1,0 +1,65 @@
+"""The engine options as flags, and the process-wide JAX settings that only the binary may make."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from pagejax.runtime.options import EngineOptions
+
+if TYPE_CHECKING:
+    from pagejax.runtime.engine import Engine
+
+_DEFINERS = {
+    str: flags.DEFINE_string,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    bool: flags.DEFINE_bool,
+}
+
+
+def define_engine_flags(flag_values: flags.FlagValues) -> None:
+    for field in dataclasses.fields(EngineOptions):
+        choices = f"<{'|'.join(field.metadata['choices'])}> " * bool(field.metadata["choices"])
+        define = _DEFINERS[field.metadata["kind"]]
+        define(field.name, field.default, choices + field.metadata["help"], flag_values=flag_values)
+        if field.metadata["alias"]:
+            flags.DEFINE_alias(field.metadata["alias"], field.name, flag_values=flag_values)
+    flags.DEFINE_alias("tp", "tensor_parallel_size", flag_values=flag_values)
+    flags.DEFINE_alias("dp", "data_parallel_size", flag_values=flag_values)
+
+
+def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOptions:
+    """The model may be a flag or the one positional argument."""
+    values = {field.name: flag_values[field.name].value for field in dataclasses.fields(EngineOptions)}
+    if len(args) + bool(values["model"]) > 1:
+        raise ValueError(f"Unexpected argument {args[-1]!r}: the only positional argument is the model.")
+    return EngineOptions(**values | {"model": values["model"] or "".join(args)})
+
+
+def start_engine(options: EngineOptions) -> Engine:
+    configure_jax(options.data_parallel_size * options.tensor_parallel_size)
+    from pagejax.runtime.engine import Engine
+
+    return Engine(options)
+
+
+def configure_jax(num_devices: int = 1) -> None:
+    """Call it before JAX is imported. What the user has set in the environment stands."""
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache_home / "pagejax" / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # it would advise installing torch
+    }
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # JAX would leave a quarter of a GPU unused
+    if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        settings["JAX_NUM_CPU_DEVICES"] = str(num_devices)
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,71 @@
+"""Turns a sequence's tokens into text as they come, and finds its stop strings."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from pagejax.runtime.sampling_params import SamplingParams
+from pagejax.runtime.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6
+
+
+class Detokenizer:
+    """`text` only grows: part of a character, or what may be the start of a stop string, is held back."""
+
+    __slots__ = ("_backend", "_held", "_params", "_pending", "_stream", "text")
+
+    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+        self.text = ""
+        self._held = ""
+        self._pending: list[int] = []  # tokens that have given no text yet
+        self._backend, self._params = tokenizer.backend, params
+        # The prompt's end decides whether the first token keeps its leading space.
+        context = list(prompt_token_ids[-_CONTEXT_TOKENS:])
+        if tokenizer.decode(context, params.skip_special_tokens).endswith("\ufffd"):
+            context = []
+        self._stream = DecodeStream(context, skip_special_tokens=params.skip_special_tokens)
+
+    def add(self, token_id: int, may_stop: bool) -> str | None:
+        """Appends a token. Returns the stop string that it completes, if any."""
+        try:
+            piece = self._stream.step(self._backend, token_id)
+        except Exception:  # tokenizers has no narrower type for an invalid byte that rewrites earlier text
+            self._pending.append(token_id)
+            piece = self._decode_pending()
+            self._stream = DecodeStream(skip_special_tokens=self._params.skip_special_tokens)
+        if piece is None:
+            self._pending.append(token_id)
+            return None
+        if self._pending:
+            self._pending.clear()
+        if self._params.stop:
+            return self._release(piece, may_stop)
+        self.text += piece
+        return None
+
+    def flush(self) -> str | None:
+        """Ends the text with all that was held back. Returns a stop string that this reveals."""
+        stop = self._release(self._decode_pending(), may_stop=True) if self._pending else None
+        self.text += self._held
+        self._held, self._pending = "", []
+        return stop
+
+    def _decode_pending(self) -> str:
+        return str(self._backend.decode(self._pending, skip_special_tokens=self._params.skip_special_tokens))
+
+    def _release(self, piece: str, may_stop: bool) -> str | None:
+        held, stops = self._held + piece, self._params.stop_strings
+        if may_stop and (found := [(held.find(stop), len(stop), stop) for stop in stops if stop in held]):
+            start, length, stop = min(found)
+            self.text += held[: start + length * self._params.include_stop_str_in_output]
+            self._held = ""
+            return stop
+        cut = 0
+        while cut < len(held) and not any(
+            stop.startswith(held[cut:]) and stop != held[cut:] for stop in stops
+        ):
+            cut += 1
+        self.text += held[:cut]
+        self._held = held[cut:]
+        return None

@@ -1,0 +1,42 @@
+"""Speculation without a second model: what followed the last few tokens before is likely to follow again."""
+
+import array
+from collections.abc import Sequence
+
+_MATCH_LENGTHS = (6, 4, 3)
+_WIDTH = array.array("i").itemsize
+
+
+class NgramDrafter:
+    """Drafts for one sequence. After a miss it rests, for twice as long each time, so wrong guesses stay cheap."""
+
+    def __init__(self, prompt_token_ids: Sequence[int], max_drafts: int) -> None:
+        self._max_drafts = max_drafts
+        self._prompt_len = len(prompt_token_ids)
+        # As bytes, so that the search runs in C.
+        self._history = bytearray(array.array("i", prompt_token_ids))
+        self._num_misses = 0
+        self._rest = 0
+
+    def propose(self, output_token_ids: Sequence[int]) -> list[int]:
+        """The tokens that may follow this output, which extends that of the call before."""
+        history = self._history
+        history += array.array("i", output_token_ids[len(history) // _WIDTH - self._prompt_len :])
+        if self._rest:
+            self._rest -= 1
+            return []
+        for length in _MATCH_LENGTHS:
+            suffix = history[-length * _WIDTH :]
+            found = history.rfind(suffix, 0, len(history) - _WIDTH)
+            while found > 0 and found % _WIDTH:  # a match that straddles tokens
+                found = history.rfind(suffix, 0, found + len(suffix) - 1)
+            if found >= 0:
+                start = found + len(suffix)
+                following = array.array("i", history[start : start + self._max_drafts * _WIDTH]).tolist()
+                # If the match runs into the end, the text is repeating with that period.
+                return (following * self._max_drafts)[: self._max_drafts]
+        return []
+
+    def record(self, num_accepted: int) -> None:
+        self._num_misses = 0 if num_accepted else self._num_misses + 1
+        self._rest = min(2**self._num_misses, 64) - 1

@@ -1,0 +1,197 @@
+"""Offline generation."""
+
+import itertools
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from pagejax.models import Params
+from pagejax.runtime.caller_mesh import devices_and_sizes
+from pagejax.runtime.engine import Engine
+from pagejax.runtime.errors import InvalidRequestError
+from pagejax.runtime.intake import Prompt
+from pagejax.runtime.options import EngineOptions
+from pagejax.runtime.outputs import RequestOutput
+from pagejax.runtime.sampling_params import SamplingParams
+from pagejax.runtime.sequence import PreparedRequest
+from pagejax.runtime.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """Generates for batches of prompts.
+
+        llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+        outputs = llm.generate(["Hello", "Once upon a time"], SamplingParams(temperature=0, max_tokens=32))
+
+    Args:
+      model: a hub id, a Hugging Face folder or an Orbax folder.
+      params: weights to use instead of the model's own. They are never donated or changed.
+      mesh: the devices to run on, under any axis names. By default, those of `params`.
+      **options: the engine options of docs/options.md.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        params: Params | None = None,
+        mesh: jax.sharding.Mesh | None = None,
+        **options: Any,
+    ) -> None:
+        devices, sizes = devices_and_sizes(mesh, params, options)
+        self.engine = Engine(EngineOptions.from_keywords(model=model, **options | sizes), params, devices)
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: int | Sequence[int] | None = 0,
+        deadline: float | Sequence[float | None] | None = None,
+        dp_rank: int | Sequence[int | None] | None = None,
+        dp_relax: bool | Sequence[bool | None] | None = True,
+        cache_salt: str | Sequence[str | None] | None = None,
+    ) -> list[RequestOutput]:
+        """Returns one output per prompt, in order. All prompts are checked before any runs.
+
+        Every argument after `prompts` takes one value, or one per prompt. `deadline` is in seconds from now.
+        """
+        batch = _as_batch(prompts)
+        arguments = {
+            "params": SamplingParams() if sampling_params is None else sampling_params,
+            "priority": priority,
+            "deadline": deadline,
+            "dp_rank": dp_rank,
+            "dp_relax": dp_relax,
+            "cache_salt": cache_salt,
+        }
+        columns = {name: _per_prompt(name, value, len(batch)) for name, value in arguments.items()}
+        requests = []
+        for index, prompt in enumerate(batch):
+            own = {name: column[index] for name, column in columns.items()}
+            try:
+                requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"Prompt {index}: {error}", error.field) from None
+        outputs = {output.request_id: output for output in run_batch(self.engine, requests, use_tqdm)}
+        return [outputs[request.request_id] for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> list[RequestOutput]:
+        """Like `generate`, whose keywords it takes, for one conversation or a list of them."""
+        tokenizer = self.get_tokenizer()
+        is_batch = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if is_batch else [messages]
+        texts = [
+            tokenizer.render_chat(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        # The template has placed the special tokens already.
+        prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        outputs = self.generate(prompts, sampling_params, **keywords)
+        for output, text in zip(outputs, texts, strict=True):
+            output.prompt = text
+        return outputs
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
+        return self.engine.tokenizer
+
+    @property
+    def params(self) -> Params:
+        """The weights: a nested dict of `jax.Array`, the same tree on any mesh."""
+        return self.engine.params
+
+    def update_params(self, params: Params) -> None:
+        """Swaps the weights, resharding and casting them as needed. A wrong key or shape changes nothing."""
+        self.engine.update_params(params)
+
+    def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes the weights, config and tokenizer as an Orbax folder that `LLM` opens on any mesh."""
+        self.engine.save(directory, overwrite)
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.reset_prefix_cache()
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache, and at level 2 the weights too."""
+        self.engine.sleep(level)
+
+    def wake_up(self) -> None:
+        self.engine.wake_up()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_batch(engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: bool) -> Iterator[RequestOutput]:
+    """Yields each request's final output as it ends. An interruption leaves the engine empty."""
+    load = engine.stats()
+    if load.num_waiting or any(rank.num_running for rank in load.ranks):
+        raise RuntimeError("The engine has open requests from add_request. Step or abort them first.")
+    engine.step()  # drops the reports of requests that ended before this batch
+    num_tokens = 0
+    try:
+        for request in requests:
+            engine.submit(request)
+        with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
+            while engine.has_unfinished_requests():
+                for output in [output for output in engine.step() if output.finished]:
+                    num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
+                    progress.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                    progress.update()
+                    yield output
+    except BaseException:
+        engine.reset()
+        engine.step()
+        raise
+
+
+def _as_batch(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, np.ndarray | jax.Array):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Number) else batch
+
+
+def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        value = value.tolist()
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequestError(f"{name} has {len(value)} values for {count} prompts.", name)
+    return value

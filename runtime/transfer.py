@@ -1,0 +1,30 @@
+"""Host arrays on their way to the devices."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+OUT_OF_RANGE = 2**31 - 1
+"""The index that padding carries: a scatter drops it."""
+
+Pairs = Sequence[tuple[int, int]]
+
+
+def to_devices(array: np.ndarray, sharding: NamedSharding) -> Any:
+    """An argument for a compiled program. With one process, the call itself makes the transfer."""
+    if sharding.is_fully_addressable:
+        return array
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def in_chunks(pairs_by_rank: Sequence[Pairs], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Cuts each rank's pairs into padded chunks, and yields the firsts and seconds, each [ranks * size]."""
+    for start in range(0, max(map(len, pairs_by_rank), default=0), size):
+        chunk = np.full((2, len(pairs_by_rank), size), OUT_OF_RANGE, np.int32)
+        for rank, pairs in enumerate(pairs_by_rank):
+            if own := pairs[start : start + size]:
+                chunk[:, rank, : len(own)] = np.transpose(own)
+        yield chunk[0].ravel(), chunk[1].ravel()

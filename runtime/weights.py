@@ -1,0 +1,144 @@
+"""The weights that an engine runs with: loaded by itself, or borrowed from a trainer."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from pagejax.models import Params
+
+
+class Weights:
+    """A caller's arrays are used in place where they already fit, and are never donated or changed."""
+
+    def __init__(self, abstract: Params, load: Callable[[], Params], params: Params | None) -> None:
+        self.version = 0
+        self._abstract = abstract
+        self._load: Callable[[], Params] | None = None  # set while loading again would give the same weights
+        self._params: Params | None = None
+        self._borrowed: list[jax.Array] = []
+        if params is None:
+            self._load, self._params = load, load()
+        else:
+            self._adopt(params)
+
+    def get(self) -> Params:
+        if self._params is None:
+            raise RuntimeError("sleep(level=2) released the weights. Call update_params or wake_up first.")
+        if any(map(_is_deleted, self._borrowed)):
+            raise RuntimeError(
+                "The weights that this engine borrowed were donated or deleted, probably by a training step. "
+                "Call update_params with the new ones first."
+            )
+        return self._params
+
+    def update(self, params: Params) -> None:
+        """Keeps the old weights if the new ones are refused."""
+        self._adopt(params)
+        self._load = None
+        self.version += 1
+
+    def release(self) -> None:
+        self._params, self._borrowed = None, []
+
+    def restore(self) -> None:
+        if self._params is None:
+            if self._load is None:
+                raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
+            self._params = self._load()
+
+    def _adopt(self, params: Params) -> None:
+        leaves, (targets, structure) = (
+            _checked_leaves(self._abstract, params),
+            jax.tree.flatten(self._abstract),
+        )
+        borrowed = [leaf for leaf, target in zip(leaves, targets, strict=True) if _fits(leaf, target)]
+        self._params, self._borrowed = jax.tree.unflatten(structure, _place(leaves, targets)), borrowed
+
+
+def bytes_to_place(abstract: Params, params: Params | None) -> int:
+    """The memory per device that the weights will take beyond what the caller's arrays already do."""
+    targets = jax.tree.leaves(abstract)
+    if params is not None:
+        leaves = _checked_leaves(abstract, params)
+        targets = [target for leaf, target in zip(leaves, targets, strict=True) if not _fits(leaf, target)]
+    return sum(math.prod(t.sharding.shard_shape(t.shape)) * t.dtype.itemsize for t in targets)
+
+
+def _is_deleted(array: jax.Array) -> bool:
+    return array.is_deleted()
+
+
+def _fits(leaf: Any, target: jax.ShapeDtypeStruct) -> bool:
+    return (
+        isinstance(leaf, jax.Array)
+        and leaf.dtype == target.dtype
+        and _equivalent(leaf.sharding, target.sharding, leaf.ndim)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _equivalent(first: jax.sharding.Sharding, second: jax.sharding.Sharding, ndim: int) -> bool:
+    return first.is_equivalent_to(second, ndim)
+
+
+def _checked_leaves(abstract: Params, params: Params) -> list[Any]:
+    """The leaves of `params` in the order of `abstract`, whose names and shapes they must have."""
+    expected, given = _by_name(abstract), _by_name(params)
+    for problem, names in (("lacks", expected.keys() - given), ("has unknown", given.keys() - expected)):
+        if names:
+            raise ValueError(f"params {problem} {', '.join(sorted(names)[:5])} ({len(names)} in all).")
+    for name, leaf in given.items():
+        if not isinstance(leaf, jax.Array | np.ndarray) or not jax.dtypes.issubdtype(leaf.dtype, np.floating):
+            raise ValueError(
+                f"params {name} must be an array of floats, got {getattr(leaf, 'dtype', type(leaf))}."
+            )
+        if leaf.shape != expected[name].shape:
+            raise ValueError(
+                f"params {name} has shape {leaf.shape}, but the model needs {expected[name].shape}."
+            )
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise ValueError(f"params {name} was donated or deleted.")
+    return [given[name] for name in expected]
+
+
+def _by_name(tree: Params) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _place(leaves: list[Any], targets: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    """Casts and reshards. What is on the engine's devices in another form moves in one program."""
+    mesh = targets[0].sharding.mesh
+    moving = [
+        index
+        for index, leaf in enumerate(leaves)
+        if not _fits(leaf, targets[index])
+        and _device_order(getattr(leaf, "sharding", None)) == _device_order(targets[0].sharding)
+    ]
+    placed = list(leaves)
+    if moving:
+        convert = _converter(tuple(targets[index] for index in moving))
+        with jax.set_mesh(mesh):
+            for index, array in zip(moving, convert([leaves[index] for index in moving]), strict=True):
+                placed[index] = array
+    cast = [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(placed, targets, strict=True)]
+    return list(jax.device_put(cast, [target.sharding for target in targets]))
+
+
+@functools.lru_cache(maxsize=256)
+def _device_order(sharding: jax.sharding.Sharding | None) -> tuple[Any, ...] | None:
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return tuple(sharding.mesh.devices.flat)
+    return tuple(sharding.device_set) if sharding and len(sharding.device_set) == 1 else None
+
+
+@functools.lru_cache(maxsize=16)
+def _converter(targets: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[list[jax.Array]], list[jax.Array]]:
+    def convert_params(arrays: list[jax.Array]) -> list[jax.Array]:
+        return [array.astype(target.dtype) for array, target in zip(arrays, targets, strict=True)]
+
+    return jax.jit(convert_params, out_shardings=[target.sharding for target in targets])
