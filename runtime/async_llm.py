@@ -1,0 +1,317 @@
+"""The engine on a thread of its own, for asyncio programs and the server."""
+
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import os
+import queue
+import threading
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, Self
+
+from pagejax.runtime.engine import Engine
+from pagejax.runtime.errors import check_int
+from pagejax.runtime.intake import Prompt
+from pagejax.runtime.llm import LLM
+from pagejax.runtime.outputs import RequestOutput
+from pagejax.runtime.sampling_params import SamplingParams
+from pagejax.runtime.sequence import PreparedRequest
+
+_logger = logging.getLogger(__name__)
+
+
+class QueueFullError(RuntimeError):
+    """The request was the least urgent in a full queue. It may be sent again later."""
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine was closed, or a step failed."""
+
+
+Observer = Callable[[RequestOutput, int], None]  # an output, and the steps since its request was submitted
+
+
+class OutputStream:
+    """The outputs of requests that were submitted together. Leaving its `with` block aborts the open ones.
+
+    Outputs are cumulative, so only the newest of each request is kept: a slow reader costs no memory.
+    """
+
+    def __init__(
+        self,
+        request_ids: Sequence[str],
+        final_only: bool,
+        observer: Observer | None,
+        first_step: int,
+        abort: Callable[["OutputStream"], None],
+    ) -> None:
+        self.request_ids, self.final_only, self.observer = request_ids, final_only, observer
+        self.first_step = first_step
+        self.loop = asyncio.get_running_loop()
+        self._abort = abort
+        self._num_unfinished = len(request_ids)
+        self._newest: dict[str, RequestOutput] = {}
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def abort(self) -> None:
+        """Each open request then ends with the finish reason "abort"."""
+        if self._num_unfinished:
+            self._abort(self)
+
+    def put(self, item: RequestOutput | Exception) -> None:
+        if not self._num_unfinished:
+            return
+        if isinstance(item, Exception):
+            self._error, self._num_unfinished = item, 0
+        else:
+            self._newest[item.request_id] = item
+            self._num_unfinished -= item.finished
+        self._changed.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        while not self._newest:
+            if not self._num_unfinished:
+                raise self._error or StopAsyncIteration
+            self._changed.clear()
+            await self._changed.wait()
+        return self._newest.pop(next(iter(self._newest)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+
+_Command = tuple[Callable[[], object], Callable[[Exception], None]]  # what to do, and whom to tell of failure
+_Delivery = tuple[OutputStream, RequestOutput | Exception]
+
+
+class AsyncLLM:
+    """Streams any number of concurrent requests.
+
+        with AsyncLLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+            async for output in llm.generate("Hello", SamplingParams(max_tokens=32)):
+                print(output.outputs[0].text)
+
+    `model` and `options` are those of `LLM`. `model` may also be an `Engine`, which this object then owns.
+    When more than `max_waiting_requests` sequences have yet to start, the least urgent request among them
+    ends with `QueueFullError`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Engine,
+        *,
+        max_waiting_requests: int | None = None,
+        **options: Any,
+    ) -> None:
+        if max_waiting_requests is not None:
+            check_int("max_waiting_requests", max_waiting_requests, 1)
+        if not isinstance(model, Engine):
+            model = LLM(model, **options).engine
+        elif options:
+            raise ValueError(f"An Engine has its options already, so {', '.join(options)} cannot be set.")
+        self.engine = model
+        self.stats = model.stats()  # replaced after each step, so that any thread can read it
+        self._max_waiting = max_waiting_requests
+        self._lock = threading.RLock()  # orders what enters the inbox against _stop_reason and stats
+        self._stop_reason: str | None = None
+        self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        # Only the engine's thread touches these two.
+        self._streams: dict[str, OutputStream] = {}
+        self._outbox: list[_Delivery] = []
+        self._thread = threading.Thread(target=self._run, name="pagejax-engine", daemon=True)
+        self._thread.start()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        deadline: float | None = None,
+        dp_rank: int | None = None,
+        dp_relax: bool = True,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields cumulative outputs up to a finished one. Cancelling or closing it aborts the request."""
+        request = await asyncio.to_thread(
+            self.engine.prepare_request,
+            uuid.uuid4().hex if request_id is None else request_id,
+            prompt,
+            sampling_params or SamplingParams(),
+            priority=priority,
+            deadline=deadline,
+            dp_rank=dp_rank,
+            dp_relax=dp_relax,
+            cache_salt=cache_salt,
+        )
+        with self.submit([request]) as stream:
+            async for output in stream:
+                yield output
+
+    def submit(
+        self,
+        requests: Sequence[PreparedRequest],
+        *,
+        final_only: bool = False,
+        observer: Observer | None = None,
+    ) -> OutputStream:
+        """Queues requests from `engine.prepare_request`. A full queue turns them away together.
+
+        `observer` sees every output, on the engine's thread, even those that the reader skips.
+        """
+        request_ids = [request.request_id for request in requests]
+        with self._lock:
+            stream = OutputStream(request_ids, final_only, observer, self.stats.num_steps, self._post_abort)
+            self._post(functools.partial(self._add, stream, requests), functools.partial(self._fail, stream))
+        return stream
+
+    async def abort(self, request_id: str) -> None:
+        """Ends a request with the finish reason "abort". An unknown id is ignored."""
+        await self._call(self.engine.abort_request, request_id)
+
+    async def update_params(self, params: Any) -> None:
+        """Swaps the weights between two steps, as `LLM.update_params` does."""
+        await self._call(self.engine.update_params, params)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call(self.engine.reset_prefix_cache)
+
+    def check_health(self) -> None:
+        if self._stop_reason is not None:
+            raise EngineStoppedError(self._stop_reason)
+
+    def close(self) -> None:
+        """Ends the open requests with `EngineStoppedError` and releases the engine."""
+        self._stop("The engine has been shut down.")
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _post(self, action: Callable[[], object], on_error: Callable[[Exception], None]) -> None:
+        with self._lock:
+            self.check_health()
+            self._inbox.put((action, on_error))
+
+    def _post_abort(self, stream: OutputStream) -> None:
+        with contextlib.suppress(EngineStoppedError):
+            self._post(functools.partial(self._abort, stream), _ignore)
+
+    async def _call(self, function: Callable[..., object], *args: object) -> None:
+        future: concurrent.futures.Future[object] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()  # a caller that stops waiting does not take the call back
+        self._post(lambda: future.set_result(function(*args)), future.set_exception)
+        await asyncio.wrap_future(future)
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._stop_reason = self._stop_reason or reason
+            self._inbox.put((lambda: None, _ignore))  # wakes an idle thread
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            while self._stop_reason is None:
+                self._run_commands()
+                if self.engine.has_unfinished_requests():
+                    self._step()
+                else:
+                    self.stats = self.engine.stats()
+                self._flush()
+        except BaseException as error:  # a panic in a Rust extension is no Exception
+            _logger.exception("The engine failed and takes no more requests.")
+            self._stop(f"The engine failed with {type(error).__name__}. The log has the cause.")
+        while not self._inbox.empty():
+            self._inbox.get()[1](EngineStoppedError(self._stop_reason))
+        self._outbox += [(stream, EngineStoppedError(self._stop_reason)) for stream in self._streams.values()]
+        self._streams.clear()
+        self._flush()
+        self.engine.close()
+
+    def _run_commands(self) -> None:
+        busy = self.engine.has_unfinished_requests()
+        for _ in range(self._inbox.qsize() or not busy):  # an idle engine waits for one
+            action, on_error = self._inbox.get()
+            try:
+                action()
+            except (ValueError, TypeError) as error:
+                on_error(error)
+            except BaseException:
+                on_error(EngineStoppedError("The engine failed. The log has the cause."))
+                raise
+
+    def _step(self) -> None:
+        outputs = self.engine.step()
+        # Only now, so that a burst which the step could admit is not turned away.
+        while self._max_waiting is not None and self.engine.num_waiting > self._max_waiting:
+            request_id = self.engine.last_waiting_request()
+            assert request_id is not None
+            message = (
+                f"The queue is full: {self._max_waiting} sequences wait, none less urgent than this request. "
+                "Send it again later."
+            )
+            self._fail(self._streams[request_id], QueueFullError(message))
+        with self._lock:
+            self.stats = self.engine.stats()
+        for output in outputs:
+            stream = (self._streams.pop if output.finished else self._streams.get)(output.request_id, None)
+            if stream is None:  # added to the engine before this object took it over
+                continue
+            if stream.observer is not None:
+                stream.observer(output, self.stats.num_steps - stream.first_step)
+            if output.finished or not stream.final_only:
+                self._outbox.append((stream, output))
+
+    def _add(self, stream: OutputStream, requests: Sequence[PreparedRequest]) -> None:
+        for request in requests:
+            if request.request_id in self._streams:
+                self._step()  # the id's last owner may be aborted, with its end yet to be reported
+            self.engine.submit(request)
+            self._streams[request.request_id] = stream
+
+    def _abort(self, stream: OutputStream) -> None:
+        for request_id in stream.request_ids:
+            if self._streams.get(request_id) is stream:
+                self.engine.abort_request(request_id)
+
+    def _fail(self, stream: OutputStream, error: Exception) -> None:
+        self._outbox.append((stream, error))
+        self._abort(stream)
+
+    def _flush(self) -> None:
+        """Wakes each event loop once a step, however many streams it has."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[_Delivery]] = collections.defaultdict(list)
+        for delivery in self._outbox:
+            by_loop[delivery[0].loop].append(delivery)
+        self._outbox.clear()
+        for loop, deliveries in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_deliver, deliveries)
+            except RuntimeError:  # the loop has closed
+                for stream, _ in deliveries:
+                    self._abort(stream)
+
+
+def _deliver(deliveries: list[_Delivery]) -> None:
+    for stream, item in deliveries:
+        stream.put(item)
+
+
+def _ignore(error: Exception) -> None:
+    pass

@@ -1,0 +1,206 @@
+"""The routes, and what every request passes through."""
+
+import asyncio
+import concurrent.futures
+import dataclasses
+import hmac
+import re
+import time
+import uuid
+from collections.abc import Callable
+from typing import TypeVar
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+import pagejax
+from pagejax.runtime.async_llm import AsyncLLM
+from pagejax.runtime.errors import InvalidRequestError
+from pagejax.runtime.server import tokens
+from pagejax.runtime.server.answer import Answer, Json, ServedModel
+from pagejax.runtime.server.body import Body, parse_body, read_body
+from pagejax.runtime.server.chat import ChatAnswer
+from pagejax.runtime.server.completions import CompletionAnswer
+from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
+from pagejax.runtime.server.metrics import Metrics
+from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.server.response import AnswerResponse, json_response
+from pagejax.runtime.server.schemas import (
+    REQUEST_ID_PATTERN,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    ModelRequest,
+    TokenizeRequest,
+)
+from pagejax.runtime.server.tool_calls import TOOL_FORMATS, detect_tool_format
+
+OPEN_PATHS = ("/health", "/metrics")
+RANK_HEADER = "X-data-parallel-rank"
+LARGE_BODY_BYTES = 64 * 1024
+
+T = TypeVar("T")
+Generation = TypeVar("Generation", bound=GenerationRequest)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backend:
+    llm: AsyncLLM
+    model: ServedModel
+    metrics: Metrics
+
+
+class App:
+    """The ASGI application. It answers 503 until `attach` gives it a warmed-up engine."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._backend: _Backend | None = None
+        self._created = int(time.time())
+        # Large bodies queue among themselves, so they never hold up a small one.
+        self._large_bodies = concurrent.futures.ThreadPoolExecutor(2, "pagejax-large-bodies")
+        self._api = api = FastAPI(openapi_url=None)
+        for error_type in (*EXPECTED_ERRORS, Exception):
+            api.add_exception_handler(error_type, _handle_error)
+        api.post("/v1/completions")(self._completions)
+        api.post("/v1/chat/completions")(self._chat_completions)
+        api.get("/v1/models")(self._models)
+        api.get("/v1/models/{name:path}")(self._model)
+        api.post("/tokenize")(self._tokenize)
+        api.post("/detokenize")(self._detokenize)
+        api.post("/reset_prefix_cache")(self._reset_prefix_cache)
+        api.get("/version")(self._version)
+        api.get("/health")(self._health)
+        api.get("/metrics")(self._metrics)
+
+    def attach(self, llm: AsyncLLM) -> None:
+        options, tokenizer = self._options, llm.engine.tokenizer
+        template = (tokenizer.chat_template if tokenizer else None) or ""
+        tool_format = TOOL_FORMATS.get(options.tool_call_parser) or detect_tool_format(template)
+        model = ServedModel(llm.engine, options.model_names, tool_format, options.max_waiting_requests)
+        self._backend = _Backend(llm, model, Metrics(llm, options.model_names[0]))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        state = scope["state"] = {"request_id": uuid.uuid4().hex}
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", state["request_id"].encode())]
+                if self._backend is not None:
+                    self._backend.metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            state["request_id"] = _given_request_id(headers) or state["request_id"]
+            if scope["path"] not in OPEN_PATHS:
+                self._check_api_key(headers)
+        except EXPECTED_ERRORS as error:
+            await error_response(error)(scope, receive, send_with_id)
+        else:
+            await self._api(scope, receive, send_with_id)
+
+    def _check_api_key(self, headers: Headers) -> None:
+        if self._options.api_key is None:
+            return
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.encode("latin-1"), self._options.api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise ApiError(401, "Send the server's API key in the header `Authorization: Bearer KEY`.")
+
+    @property
+    def _ready(self) -> _Backend:
+        if self._backend is None:
+            raise ApiError(503, "The model is still loading. /health turns 200 when it is ready.")
+        return self._backend
+
+    async def _completions(self, request: Request) -> Response:
+        return await self._generate(request, CompletionRequest, CompletionAnswer)
+
+    async def _chat_completions(self, request: Request) -> Response:
+        return await self._generate(request, ChatRequest, ChatAnswer)
+
+    async def _generate(
+        self, request: Request, schema: type[Generation], prepare: Callable[[ServedModel, Generation], Answer]
+    ) -> Response:
+        arrival_time, backend = time.monotonic(), self._ready
+        answer = await self._off_loop(
+            request, schema, lambda model, body: prepare(model, _with_headers(body, request))
+        )
+        return AnswerResponse(
+            backend.llm, answer, backend.metrics.observer(answer.body.priority, arrival_time)
+        )
+
+    async def _off_loop(
+        self, request: Request, schema: type[Body], work: Callable[[ServedModel, Body], T]
+    ) -> T:
+        """Parses the body and works on it in a thread, while the event loop keeps the streams going."""
+        model = self._ready.model
+        data = await read_body(request, self._options.max_request_bytes)
+        executor = self._large_bodies if len(data) > LARGE_BODY_BYTES else None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(executor, lambda: work(model, parse_body(data, schema)))
+
+    async def _tokenize(self, request: Request) -> Response:
+        return json_response(await self._off_loop(request, TokenizeRequest, tokens.tokenize))
+
+    async def _detokenize(self, request: Request) -> Response:
+        return json_response(await self._off_loop(request, DetokenizeRequest, tokens.detokenize))
+
+    async def _models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card(n) for n in self._options.model_names]})
+
+    async def _model(self, name: str) -> Response:
+        self._ready.model.check_name(ModelRequest(model=name))
+        return json_response(self._card(name)) if name else await self._models()
+
+    def _card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "pagejax",
+            "max_model_len": self._ready.model.engine.max_model_len,
+        }
+
+    async def _reset_prefix_cache(self) -> Response:
+        await self._ready.llm.reset_prefix_cache()
+        return Response()
+
+    async def _version(self) -> Response:
+        return json_response({"version": pagejax.__version__})
+
+    async def _health(self) -> Response:
+        self._ready.llm.check_health()
+        return Response()
+
+    async def _metrics(self) -> Response:
+        text = await asyncio.to_thread(prometheus_client.generate_latest, self._ready.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def _given_request_id(headers: Headers) -> str | None:
+    request_id = headers.get("x-request-id")
+    if request_id and not re.match(REQUEST_ID_PATTERN, request_id):
+        raise InvalidRequestError("X-Request-Id must be at most 200 ASCII characters.", "X-Request-Id")
+    return request_id
+
+
+def _with_headers(body: Generation, request: Request) -> Generation:
+    if body.request_id is not None and not request.headers.get("x-request-id"):
+        request.state.request_id = body.request_id
+    body.request_id = request.state.request_id
+    if (rank := request.headers.get(RANK_HEADER)) is not None:
+        if not re.fullmatch(r"[0-9]{1,9}", rank):
+            raise InvalidRequestError(f"{RANK_HEADER} must be a rank's number, from 0 up.", RANK_HEADER)
+        if body.dp_rank not in (None, int(rank)):
+            raise InvalidRequestError(f"dp_rank and the header {RANK_HEADER} differ.", "dp_rank")
+        body.dp_rank, body.dp_relax = int(rank), False
+    return body

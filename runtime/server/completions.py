@@ -1,0 +1,56 @@
+"""/v1/completions."""
+
+from pagejax.runtime.errors import InvalidRequestError
+from pagejax.runtime.intake import Prompt
+from pagejax.runtime.outputs import CompletionOutput, Logprobs, RequestOutput
+from pagejax.runtime.server.answer import Answer, Cursor, Json, ServedModel
+from pagejax.runtime.server.logprobs import prompt_logprobs_body
+from pagejax.runtime.server.schemas import CompletionRequest
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionAnswer(Answer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    body: CompletionRequest
+
+    def __init__(self, model: ServedModel, body: CompletionRequest) -> None:
+        super().__init__(model, body)
+        if body.best_of not in (None, body.n):
+            raise InvalidRequestError("best_of is not supported unless it equals n; leave it out.", "best_of")
+        sampling: Json = {
+            "max_tokens": DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+            "logprobs": body.logprobs,
+            "structured_outputs": self._constraint(),
+        }
+        if body.echo and body.logprobs is not None:
+            sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        self._prepare([self._prompt(p) for p in body.prompt], sampling, {})
+
+    def _prompt(self, prompt: str | list[int]) -> Prompt:
+        if not isinstance(prompt, str):
+            return {"prompt_token_ids": prompt}
+        if self.body.add_special_tokens:
+            return prompt
+        tokenizer = self.model.tokenizer_for("prompt")
+        return {"prompt_token_ids": tokenizer.encode(prompt, add_special_tokens=False)}
+
+    def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
+        echo = self.body.echo and not cursor.started
+        choice: Json = {"text": (self._echo(cursor) if echo else "") + sample.text[cursor.num_characters :]}
+        if self.body.logprobs is not None:
+            token_ids = sample.token_ids[cursor.num_tokens :]
+            rows: list[Logprobs | None] = [*(sample.logprobs or [])[cursor.num_tokens :]]
+            if echo:
+                token_ids, rows = output.prompt_token_ids + token_ids, (output.prompt_logprobs or []) + rows
+            choice["logprobs"] = cursor.logprobs.for_completion(token_ids, rows)
+        if self.body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs_body(output.prompt_logprobs or [])
+        return choice
+
+    def _echo(self, cursor: Cursor) -> str:
+        prompt, tokenizer = self.body.prompt[cursor.index // self.body.n], self.model.engine.tokenizer
+        if isinstance(prompt, str):
+            return prompt
+        return tokenizer.decode(prompt) if tokenizer else ""

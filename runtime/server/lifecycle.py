@@ -1,0 +1,85 @@
+"""The life of the server process: answer at once, load, serve, and drain on a signal."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import prometheus_client
+import uvicorn
+
+from pagejax.runtime.async_llm import AsyncLLM
+from pagejax.runtime.engine import Engine
+from pagejax.runtime.server.app import App
+from pagejax.runtime.server.metrics import load_line
+from pagejax.runtime.server.options import ServerOptions
+
+_logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_FAREWELL_SECONDS = 2  # for the last error events to reach their clients
+
+
+def serve(listener: socket.socket, start_engine: Callable[[], Engine], options: ServerOptions) -> None:
+    """Serves on `listener` until SIGTERM or SIGINT. It takes over the process: call it on the main thread."""
+    # The engine's thread shares the GIL with the event loop, and by default waits 5 ms for each turn.
+    sys.setswitchinterval(0.0005)
+    prometheus_client.disable_created_metrics()
+    app = App(options)
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=75,  # longer than clients keep an idle connection: they never reuse a closed one
+    )
+    server = uvicorn.Server(config)
+    # Off the main thread, uvicorn leaves the signals to us, and answers /health while the model loads.
+    http = threading.Thread(target=server.run, args=([listener],), name="pagejax-http", daemon=True)
+    url = _url(listener)
+    http.start()
+    _logger.info("Listening on %s. Loading the model.", url)
+    try:
+        engine = start_engine()
+        engine.warm_up(show_progress=True)
+        with AsyncLLM(engine, max_waiting_requests=options.max_waiting_requests) as llm:
+            gc.freeze()  # or each full collection walks all of JAX and pauses every stream
+            signals: list[int] = []
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda received, _: signals.append(received))
+            app.attach(llm)
+            _logger.info("Serving %s on %s", options.model_names[0], url)
+            _log_load(llm, options.log_interval_seconds, until=lambda: bool(signals) or not http.is_alive())
+
+            _logger.info("Finishing the open requests. A second signal ends them now.")
+            server.should_exit = True
+            end = time.monotonic() + options.shutdown_timeout_seconds
+            while http.is_alive() and len(signals) < 2 and time.monotonic() < end:
+                http.join(_POLL_SECONDS)
+    finally:
+        server.should_exit = True
+        http.join(_FAREWELL_SECONDS)
+        server.force_exit = True
+        http.join(_FAREWELL_SECONDS)
+
+
+def _log_load(llm: AsyncLLM, interval: float, until: Callable[[], bool]) -> None:
+    before, since = llm.stats, time.monotonic()
+    while not until():
+        time.sleep(_POLL_SECONDS)
+        if interval and (seconds := time.monotonic() - since) >= interval:
+            if (after := llm.stats).num_steps != before.num_steps:
+                _logger.info("%s", load_line(before, after, seconds))
+            before, since = after, since + seconds
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

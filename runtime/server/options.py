@@ -1,0 +1,16 @@
+"""The server's own options. Imports neither JAX nor FastAPI, so that `--help` is quick."""
+
+import dataclasses
+
+API_KEY_VARIABLE = "PAGEJAX_API_KEY"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    model_names: tuple[str, ...]  # requests may use any; answers carry the first
+    api_key: str | None = None
+    max_waiting_requests: int = 4096
+    max_request_bytes: int = 4 * 2**20
+    tool_call_parser: str = "auto"
+    log_interval_seconds: float = 5.0
+    shutdown_timeout_seconds: float = 30.0
