@@ -38,7 +38,12 @@ class Blueprint:
         params: Params | None = None,
     ) -> None:
         self.options = options
-        self.source = open_model(options.model, load_format=options.load_format, weights=params is None)
+        self.source = open_model(
+            options.model,
+            load_format=options.load_format,
+            weights=params is None,
+            config=options.hf_config_path,
+        )
         self.shape = self.source.shape
         self.mesh = _make_mesh(options, devices)
         self.num_ranks = options.data_parallel_size
@@ -56,7 +61,7 @@ class Blueprint:
         self.max_model_len = options.max_model_len or self.shape.max_model_len
         if self.max_model_len > self.shape.max_model_len:
             raise ValueError(
-                f"max_model_len is {self.max_model_len}, but the model has {self.shape.max_model_len} positions."
+                f"max_model_len is {self.max_model_len}, beyond the model's {self.shape.max_model_len}."
             )
         self.max_num_seqs, self.max_num_batched_tokens = sizing.batch_limits(options, self.platform)
         self.page_size = options.page_size or sizing.default_page_size(
@@ -127,11 +132,11 @@ class Blueprint:
             return jitted.lower(self.model.abstract_params, self.abstract_state, buffer)
 
     def summary(self) -> str:
+        devices = f"{self.num_ranks} x {self.mesh.shape['tensor']} {self.platform}"
         return (
-            f"{self.options.model} in {self.dtype.name} on {self.num_ranks} x {self.mesh.shape['tensor']} "
-            f"{self.platform} with {'interpreted ' * self.interpret}{self.backend} attention. KV cache per rank: "
-            f"{self.num_pages} pages of {self.page_size} tokens, {self.num_pages * self.page_bytes / sizing.GB:.2f} "
-            f"GB a device. max_model_len is {self.max_model_len}."
+            f"{self.options.model}: {self.dtype.name} on {devices}, {'interpreted ' * self.interpret}"
+            f"{self.backend} attention, max_model_len {self.max_model_len}, {self.num_pages} pages of "
+            f"{self.page_size} tokens a rank ({self.num_pages * self.page_bytes / sizing.GB:.2f} GB a device)"
         )
 
     @contextlib.contextmanager
@@ -186,7 +191,7 @@ class Blueprint:
             self.max_model_len = pool_tokens
 
     def _activation_bytes(self) -> int:
-        """An upper estimate of the peak on one device, which the compile check holds against the compiler's."""
+        """An upper estimate of the peak on one device."""
         largest = self.buckets[-1]
         num_tokens = largest.num_tokens * (self.num_ranks if self.options.enable_expert_parallel else 1)
         layer = 4 * num_tokens * (3 * self.shape.activation_width + 8 * self.shape.hidden_size)

@@ -8,7 +8,7 @@ _WIDTH = array.array("i").itemsize
 
 
 class NgramDrafter:
-    """Drafts for one sequence. After a miss it rests, for twice as long each time, so wrong guesses stay cheap."""
+    """Drafts for one sequence. It rests twice as long after each miss, so wrong guesses stay cheap."""
 
     def __init__(self, prompt_token_ids: Sequence[int], max_drafts: int) -> None:
         self._max_drafts = max_drafts

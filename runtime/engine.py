@@ -4,10 +4,11 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pagejax.models import Params, save_checkpoint
+from pagejax.runtime import hosts
 from pagejax.runtime.blueprint import Blueprint
 from pagejax.runtime.host_cache import num_host_pages
 from pagejax.runtime.intake import Intake, Prompt
@@ -49,10 +50,19 @@ class Engine:
     """
 
     def __init__(
-        self, options: EngineOptions, params: Params | None = None, devices: Sequence[Any] | None = None
+        self,
+        options: EngineOptions,
+        params: Params | None = None,
+        devices: Sequence[Any] | None = None,
+        make_runner: Callable[[Blueprint], Runner] = Runner,
     ) -> None:
         self.options = options
+        hosts.join(options)
         self._blueprint = blueprint = Blueprint(options, devices, params=params)
+        self.spans_hosts = blueprint.mesh.is_multi_process
+        if self.spans_hosts:
+            hosts.check_same_options(options)
+            hosts.check_same({"the model's config.json": sorted(blueprint.source.config.items())})
         self.max_model_len, self.vocab_size = blueprint.max_model_len, blueprint.shape.vocab_size
         self.num_ranks = blueprint.num_ranks
         self.generation_defaults = defaults_from_generation_config(blueprint.source.generation_config)
@@ -65,8 +75,10 @@ class Engine:
         self._weights = Weights(
             blueprint.model.abstract_params, lambda: blueprint.model.load_params(options.seed), params
         )
-        self._runner = Runner(blueprint)
-        self._runner.allocate()
+        if self.spans_hosts:
+            hosts.check_same_weights(self._weights.get())
+        self.runner = make_runner(blueprint)
+        self.runner.allocate()
         self._packer = Packer(blueprint)
         self._ledger = Ledger(options.seed, self.tokenizer)
         self.prepare_request = Intake(blueprint, self.tokenizer, self._router.check).prepare
@@ -76,11 +88,11 @@ class Engine:
         _logger.info("%s", blueprint.summary())
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
-        """Queues a request. `placement` takes `priority`, `deadline`, `dp_rank`, `dp_relax` and `cache_salt`."""
+        """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""
         self.submit(self.prepare_request(request_id, prompt, params, **placement))
 
     def submit(self, request: PreparedRequest) -> None:
-        """The quick second half of `add_request`, for a caller that ran `prepare_request` on another thread."""
+        """The quick half of `add_request`, after `prepare_request` has run on any thread."""
         self._check_open()
         self._ledger.open(request)
         for sequence in request.sequences:
@@ -95,8 +107,8 @@ class Engine:
                     self._ledger.close(sequence, "abort")
 
     def has_unfinished_requests(self) -> bool:
-        """True until `step` has reported the end of every request."""
-        return bool(self._ledger.requests) or self._ledger.has_news
+        """True until every request is aborted, or `step` has reported its end."""
+        return bool(self._ledger.requests) or self._ledger.has_results
 
     def step(self) -> list[RequestOutput]:
         """Completes one step. Returns a cumulative output for each request that advanced or ended.
@@ -128,7 +140,7 @@ class Engine:
         if not any(plan.scheduled for plan in plans):
             return _Flight(plans, None, [], drafts, False, self._weights.version, start_time)
         step, rows = self._packer.pack(plans, self._ledger.sequences, drafts)
-        result = self._runner.launch(params, step)
+        result = self.runner.launch(params, step)
         return _Flight(
             plans, result, rows, drafts, Needs.GRAMMAR in step.needs, self._weights.version, start_time
         )
@@ -166,16 +178,16 @@ class Engine:
                 self._ledger.close(sequence, reason)
         self._router = Router(self._router.config, self.num_ranks)
         self._in_flight, self._drafts = None, {}
-        self._runner.recover()
+        self.runner.recover()
 
     def warm_up(self, show_progress: bool = True) -> None:
         """Compiles every program now, rather than when a batch first needs it."""
         self._check_open()
-        self._runner.programs.compile_all(show_progress)
+        self.runner.warm_up(show_progress)
 
     @property
     def compile_seconds(self) -> float:
-        return self._runner.programs.compile_seconds
+        return self.runner.programs.compile_seconds
 
     @property
     def num_waiting(self) -> int:
@@ -216,21 +228,21 @@ class Engine:
         if level not in (1, 2):
             raise ValueError(f"level is 1 (free the KV cache) or 2 (the weights too), got {level!r}.")
         self._restart_requests()
-        self._runner.release()
+        self.runner.release()
         if level == 2:
             self._weights.release()
 
     def wake_up(self) -> None:
         self._check_open()
         self._weights.restore()
-        if not self._runner.is_allocated:
-            self._runner.allocate()
+        if not self.runner.is_allocated:
+            self.runner.allocate()
 
     def close(self) -> None:
         """Aborts all requests and frees all device memory. The engine cannot be used afterwards."""
         if not self._is_closed:
             self._is_closed = True
-            self._runner.close()
+            self.runner.close()
             self._weights.release()
             self.reset()
             if self._trace:
@@ -243,7 +255,7 @@ class Engine:
 
     def _awake_params(self) -> Params:
         params = self.params
-        if not self._runner.is_allocated:
+        if not self.runner.is_allocated:
             raise RuntimeError("The engine is asleep. Call wake_up first.")
         return params
 

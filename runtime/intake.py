@@ -18,7 +18,7 @@ from pagejax.runtime.tokenizer import Tokenizer
 from pagejax.scheduler import Request
 
 Prompt = str | Mapping[str, Any] | Collection[int]
-"""Text, token ids (a list or an array), or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
+"""Text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
 
 class Intake:
@@ -43,7 +43,7 @@ class Intake:
         dp_relax: bool | None = True,
         cache_salt: str | None = None,
     ) -> PreparedRequest:
-        """Tokenises and checks a request, or raises InvalidRequestError. `deadline` is in seconds from now."""
+        """Tokenises a request or raises InvalidRequestError. `deadline` is in seconds from now."""
         now = time.monotonic()
         check_text("request_id", request_id)
         if isinstance(prompt, Mapping):

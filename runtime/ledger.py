@@ -24,13 +24,14 @@ class Ledger:
         self.requests: dict[str, PreparedRequest] = {}
         self.sequences: dict[str, Sequence] = {}  # the unfinished ones
         self.totals: collections.Counter[str] = collections.Counter()  # by the field names of EngineStats
-        self._changed: dict[PreparedRequest, None] = {}  # since the last report, in order
+        self._changed: dict[str, PreparedRequest] = {}  # since the last report, in order
         self._unseeded = (f"{seed}/{count}" for count in itertools.count())
         self._tokenizer = tokenizer
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._changed)
+    def has_results(self) -> bool:
+        """Whether the next report holds more than aborts."""
+        return any(all(s.finish_reason != "abort" for s in r.sequences) for r in self._changed.values())
 
     def open(self, request: PreparedRequest) -> None:
         if request.request_id in self.requests or any(
@@ -40,6 +41,7 @@ class Ledger:
             raise InvalidRequestError(message, "request_id")
         seed = next(self._unseeded) if request.params.seed is None else request.params.seed
         self.requests[request.request_id] = request
+        self._changed.pop(request.request_id, None)  # an earlier request's abort must not pass for this one's
         for sequence in request.sequences:
             digest = hashlib.blake2b(f"{seed} {sequence.index}".encode(), digest_size=8).digest()
             sequence.key = np.frombuffer(digest, "<i4").tolist()
@@ -51,7 +53,7 @@ class Ledger:
             sequence.finish(reason, cause)
         self.sequences.pop(sequence.id, None)
         request = sequence.request
-        self._changed[request] = None
+        self._changed[request.request_id] = request
         if all(each.finish_reason for each in request.sequences):
             request.metrics.finished_time = time.monotonic()
             self.requests.pop(request.request_id, None)
@@ -113,7 +115,7 @@ class Ledger:
                 if request.metrics.first_token_time is None:
                     request.metrics.first_token_time = now
                 request.weight_version = weight_version
-                changed[request] = None
+                changed[request.request_id] = request
         self.totals["num_generated_tokens"] += sum(map(len, new_tokens.values()))
         return new_tokens, ended
 
@@ -135,7 +137,7 @@ class Ledger:
         changed, self._changed = self._changed, {}
         return [
             request.snapshot()
-            for request in changed
+            for request in changed.values()
             # Another sample may get ahead of the one that scores the prompt.
             if request.prompt_logprobs is None
             or not request.lacks_prompt_logprobs

@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pagejax.models import Params
+from pagejax.runtime import hosts
 from pagejax.runtime.caller_mesh import devices_and_sizes
 from pagejax.runtime.engine import Engine
 from pagejax.runtime.errors import InvalidRequestError
@@ -82,8 +83,23 @@ class LLM:
                 requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Prompt {index}: {error}", error.field) from None
+        if self.engine.spans_hosts:
+            self._check_same_on_all_hosts(requests)
         outputs = {output.request_id: output for output in run_batch(self.engine, requests, use_tqdm)}
         return [outputs[request.request_id] for request in requests]
+
+    def _check_same_on_all_hosts(self, requests: Sequence[PreparedRequest]) -> None:
+        """Every process makes the same call, and so derives the same plans without a word between them."""
+        if (policy := self.engine.options.scheduling_policy) in ("aging", "deadline"):
+            raise ValueError(f"On several hosts, LLM cannot use the policy {policy}: their clocks differ.")
+        scheduled = [request.sequences[0].for_scheduler for request in requests]
+        hosts.check_same(
+            {
+                "the prompts": [request.prompt_token_ids for request in requests],
+                "sampling_params": [request.params for request in requests],
+                "the placement": [(r.priority, r.dp_rank, r.dp_relax, r.cache_salt) for r in scheduled],
+            }
+        )
 
     def chat(
         self,

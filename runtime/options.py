@@ -29,6 +29,9 @@ class EngineOptions:
     """None means that the engine chooses; docs/options.md says how."""
 
     model: str = _option("", str, "A hub id, a Hugging Face folder or an Orbax folder.")
+    hf_config_path: str | None = _option(
+        None, str, "A hub id or folder with config.json and the tokenizer, if the model has only weights."
+    )
     tokenizer: str | None = _option(None, str, "A hub id or folder with the tokenizer, if not the model's.")
     skip_tokenizer_init: bool = _option(False, bool, "Load no tokenizer: token ids in, token ids out.")
     load_format: str = _option("auto", str, "dummy gives random weights.", choices=("auto", "dummy"))
@@ -108,6 +111,10 @@ class EngineOptions:
             raise ValueError("Give tokenizer or skip_tokenizer_init, not both.")
         if self.num_pages and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
             raise ValueError("Give num_pages or gpu_memory_utilization, not both: each sizes the KV cache.")
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.coordinator_address is not None or (self.num_processes or 1) > 1 or bool(self.process_id)
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

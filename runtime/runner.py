@@ -31,7 +31,7 @@ class Needs(enum.IntFlag):
 
 @dataclasses.dataclass(slots=True)
 class PackedStep:
-    """A step as plain host values. Most steps have only the first three. The last four have a list per rank."""
+    """A step as plain host values. Most need only the first three. The last four have a list per rank."""
 
     bucket: Bucket
     buffer: np.ndarray  # int32 [ranks * buffer size], see StepInputs
@@ -62,6 +62,9 @@ class Runner:
         self._state: StepState
         self._tables: TokenTables
         self.is_allocated = False
+
+    def warm_up(self, show_progress: bool) -> None:
+        self.programs.compile_all(show_progress)
 
     def allocate(self) -> None:
         self._state, self._tables = self.programs["allocate", None]()

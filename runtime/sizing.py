@@ -1,8 +1,12 @@
 """The engine's choices where an option is left open: batch limits, buckets and the size of the KV pool."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from pagejax.runtime.layout import Bucket
 from pagejax.runtime.options import EngineOptions
@@ -12,7 +16,7 @@ _MAX_CPU_POOL_BYTES = 2 * GB
 
 
 def batch_limits(options: EngineOptions, platform: str) -> tuple[int, int]:
-    """`max_num_seqs` and `max_num_batched_tokens`. The default of one yields to a given value of the other."""
+    """`max_num_seqs` and `max_num_batched_tokens`. The default of one yields to the other's value."""
     default_seqs, default_tokens = (64, 512) if platform == "cpu" else (256, 2048)
     num_tokens = options.max_num_batched_tokens or max(default_tokens, options.max_num_seqs or 0)
     return options.max_num_seqs or min(default_seqs, num_tokens), num_tokens
@@ -55,7 +59,14 @@ def host_memory() -> int:
 
 def device_memory(mesh: jax.sharding.Mesh) -> tuple[int, int]:
     """The bytes that JAX may use on each device, and the most that any of them has in use."""
-    devices = mesh.local_devices
+    limit, in_use = _local_memory(mesh.local_devices)
+    if mesh.is_multi_process:  # all hosts must arrive at the same pool
+        megabytes = multihost_utils.process_allgather(np.array([limit >> 20, in_use >> 20], np.int32))
+        return int(megabytes[:, 0].min()) << 20, int(megabytes[:, 1].max()) << 20
+    return limit, in_use
+
+
+def _local_memory(devices: Sequence[Any]) -> tuple[int, int]:
     if devices[0].platform == "cpu":
         return host_memory() // len(devices), 0
     stats = [device.memory_stats() or {} for device in devices]
@@ -90,7 +101,7 @@ def pool_pages(
 def most_useful_pages(
     platform: str, num_devices: int, page_bytes: int, page_elements: int, num_pages_in_use: int
 ) -> int:
-    """Where the default pool stops even if memory is left. `num_pages_in_use` is what a full batch can hold."""
+    """Where the default pool stops though memory is left. A full batch holds `num_pages_in_use`."""
     if platform == "cpu":
         return max(1, min(_MAX_CPU_POOL_BYTES // num_devices // page_bytes, 4 * num_pages_in_use))
     return (2**31 - 1) // page_elements  # kernels index a layer's buffer with int32

@@ -47,4 +47,4 @@ def check_kernel(blueprint: Blueprint) -> None:
             device=blueprint.mesh.local_devices[0],
         )
     except KernelMismatchError as error:
-        raise ValueError(f"{error} Use --attention_backend=xla, and please report this.") from error
+        raise ValueError(str(error)) from error

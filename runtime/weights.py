@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pagejax.models import Params
+from pagejax.models.causal_lm import Params, check_shapes
 
 
 class Weights:
@@ -88,26 +88,19 @@ def _equivalent(first: jax.sharding.Sharding, second: jax.sharding.Sharding, ndi
 def _checked_leaves(abstract: Params, params: Params) -> list[Any]:
     """The leaves of `params` in the order of `abstract`, whose names and shapes they must have."""
     expected, given = _by_name(abstract), _by_name(params)
-    for problem, names in (("lacks", expected.keys() - given), ("has unknown", given.keys() - expected)):
-        if names:
-            raise ValueError(f"params {problem} {', '.join(sorted(names)[:5])} ({len(names)} in all).")
     for name, leaf in given.items():
         if not isinstance(leaf, jax.Array | np.ndarray) or not jax.dtypes.issubdtype(leaf.dtype, np.floating):
-            raise ValueError(
-                f"params {name} must be an array of floats, got {getattr(leaf, 'dtype', type(leaf))}."
-            )
-        if leaf.shape != expected[name].shape:
-            raise ValueError(
-                f"params {name} has shape {leaf.shape}, but the model needs {expected[name].shape}."
-            )
+            raise ValueError(f"params {name} must be an array of floats, not {getattr(leaf, 'dtype', leaf)}.")
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"params {name} was donated or deleted.")
+    found, wanted = ({name: leaf.shape for name, leaf in tree.items()} for tree in (given, expected))
+    check_shapes(found, wanted, "The params tree")
     return [given[name] for name in expected]
 
 
 def _by_name(tree: Params) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def _place(leaves: list[Any], targets: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:

@@ -41,11 +41,31 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
     return EngineOptions(**values | {"model": values["model"] or "".join(args)})
 
 
+def is_follower(options: EngineOptions) -> bool:
+    """Whether this process only runs another's steps. It joins the other hosts if it must, to find out."""
+    if options.process_id is not None or not options.spans_hosts:
+        return bool(options.process_id)
+    _set_up_jax(options)
+    import jax
+
+    return jax.process_index() > 0
+
+
 def start_engine(options: EngineOptions) -> Engine:
-    configure_jax(options.data_parallel_size * options.tensor_parallel_size)
+    """On a follower it never returns."""
+    _set_up_jax(options)
+    from pagejax.runtime.cluster import lead_or_follow
     from pagejax.runtime.engine import Engine
 
-    return Engine(options)
+    return lead_or_follow(options) if options.spans_hosts else Engine(options)
+
+
+def _set_up_jax(options: EngineOptions) -> None:
+    num_devices = options.data_parallel_size * options.tensor_parallel_size
+    configure_jax(max(1, num_devices // (options.num_processes or 1)))
+    from pagejax.runtime import hosts
+
+    hosts.join(options)
 
 
 def configure_jax(num_devices: int = 1) -> None:
@@ -55,6 +75,7 @@ def configure_jax(num_devices: int = 1) -> None:
         "JAX_COMPILATION_CACHE_DIR": str(cache_home / "pagejax" / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+        "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would take SIGTERM for itself
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # it would advise installing torch
     }
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:

@@ -28,9 +28,7 @@ def main() -> None:
         return
     if command in ("--help", "-h", "help"):
         listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items())
-        print(
-            f"Usage: pagejax COMMAND [flags]\n\n{listing}\n\n`pagejax COMMAND --help` lists a command's flags."
-        )
+        print(f"Usage: pagejax COMMAND [flags]\n\n{listing}\n\n`pagejax COMMAND --help` lists its flags.")
         return
     if command not in _COMMANDS:
         _fail(f"Unknown command {command!r}. The commands are {', '.join(_COMMANDS)}.", status=2)

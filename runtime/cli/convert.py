@@ -1,0 +1,36 @@
+"""Writes a model's weights, config and tokenizer as one Orbax folder, which loads on any mesh.
+
+pagejax convert HuggingFaceTB/SmolLM2-135M-Instruct --output=smollm2
+pagejax convert run/checkpoints/1200 --hf_config_path=HuggingFaceTB/SmolLM2-135M-Instruct --output=tuned
+"""
+
+import os
+
+from absl import flags
+
+
+def define_flags(flag_values: flags.FlagValues) -> None:
+    for name, text in (
+        ("model", "A hub id, a Hugging Face folder, an Orbax folder or a trainer's step folder."),
+        ("hf_config_path", "Where config.json and the tokenizer are, if the model has only weights."),
+        ("output", "The folder to write."),
+    ):
+        flags.DEFINE_string(name, None, text, flag_values=flag_values)
+    choices = ["auto", "float32", "bfloat16", "float16"]
+    flags.DEFINE_enum("dtype", "auto", choices, "auto keeps the checkpoint's.", flag_values=flag_values)
+    flags.DEFINE_bool("overwrite", False, "Replace an earlier checkpoint there.", flag_values=flag_values)
+
+
+def run(flag_values: flags.FlagValues, args: list[str]) -> None:
+    models = args + [flag_values.model] * bool(flag_values.model)
+    if len(models) != 1 or not flag_values.output:
+        raise ValueError("Give one model and --output: pagejax convert MODEL --output=FOLDER")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the model need not fit on one accelerator
+    from pagejax.models import load_model, open_model, save_checkpoint
+
+    source = open_model(models[0], config=flag_values.hf_config_path)
+    params = load_model(
+        source, dtype=source.dtype if flag_values.dtype == "auto" else flag_values.dtype
+    ).params
+    save_checkpoint(source, params, flag_values.output, overwrite=flag_values.overwrite)
+    print(f"Wrote {flag_values.output}")

@@ -1,0 +1,181 @@
+"""Answers prompts given as flags or in a file.
+
+pagejax generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt="What is JAX?"
+pagejax generate MODEL --prompt_file=prompts.jsonl --output=answers.jsonl
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from absl import flags
+
+from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
+from pagejax.runtime.cli.prompt_file import PLACEMENT_KEYS, SAMPLING_KEYS, PromptRecord, read_prompt_file
+from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from pagejax.runtime.engine import Engine
+    from pagejax.runtime.outputs import RequestOutput
+    from pagejax.runtime.sequence import PreparedRequest
+
+_SAMPLING_FLAGS = (
+    (flags.DEFINE_integer, "max_tokens", 64, "New tokens per sample, at most."),
+    (flags.DEFINE_integer, "min_tokens", 0, "New tokens per sample, at least."),
+    (flags.DEFINE_integer, "n", 1, "Samples per prompt."),
+    (flags.DEFINE_float, "temperature", 0.0, "0 is greedy. --seed makes sampling repeatable."),
+    (flags.DEFINE_float, "top_p", 1.0, "Sample from the likeliest tokens with this total probability."),
+    (flags.DEFINE_integer, "top_k", 0, "Sample from this many of the likeliest tokens. 0 is all."),
+    (flags.DEFINE_float, "min_p", 0.0, "Drop tokens below this share of the best one's probability."),
+    (flags.DEFINE_float, "repetition_penalty", 1.0, "Above 1 discourages tokens that were seen."),
+    (flags.DEFINE_multi_string, "stop", None, "End a sample at this text"),
+    (flags.DEFINE_bool, "ignore_eos", False, "Go on past the end-of-sequence token."),
+    (flags.DEFINE_integer, "logprobs", None, "JSONL: logprobs of each token and this many alternatives."),
+)
+
+
+def define_flags(flag_values: flags.FlagValues) -> None:
+    for define, name, default, text in (
+        (flags.DEFINE_multi_string, "prompt", None, "A prompt"),
+        (flags.DEFINE_string, "prompt_file", None, "One prompt per line, as text or JSONL. - is stdin."),
+        (flags.DEFINE_bool, "chat", False, "Send each text prompt as a user's turn in the chat template."),
+        (flags.DEFINE_string, "output", None, "Write JSONL here. - is stdout, the default for a file."),
+        (flags.DEFINE_bool, "overwrite", False, "Replace --output if it exists."),
+        *_SAMPLING_FLAGS,
+    ):
+        define(name, default, text, flag_values=flag_values)
+    define_engine_flags(flag_values)
+
+
+def run(flag_values: flags.FlagValues, args: list[str]) -> None:
+    options = engine_options(flag_values, args)
+    if is_follower(options):
+        start_engine(options)
+    records = [PromptRecord(f"--prompt {text[:20]!r}", {"prompt": text}) for text in flag_values.prompt or ()]
+    if flag_values.prompt_file:
+        records += read_prompt_file(flag_values.prompt_file)
+    if not records:
+        raise ValueError("There is nothing to answer. Give --prompt or --prompt_file.")
+    defaults = SamplingParams(**{name: flag_values[name].value for _, name, *_ in _SAMPLING_FLAGS})
+    params = [_sampling_params(record, defaults) for record in records]
+    output = flag_values.output or ("-" if flag_values.prompt_file or defaults.logprobs is not None else None)
+    _check_output(output, flag_values.overwrite)
+
+    with contextlib.closing(start_engine(options)) as engine:
+        requests = [
+            _prepare(engine, str(index), record, own, flag_values.chat)
+            for index, (record, own) in enumerate(zip(records, params, strict=True))
+        ]
+        start = time.perf_counter() - engine.compile_seconds
+        if output is None and len(requests) == 1 == defaults.n:
+            _stream(engine, requests[0])
+        else:
+            _run_all(engine, requests, records, output)
+        seconds = time.perf_counter() - start - engine.compile_seconds
+        num_tokens = engine.stats().num_generated_tokens
+        print(
+            f"{num_tokens} tokens in {seconds:.1f} s: {num_tokens / seconds:.1f} tokens/s, "
+            f"after {engine.compile_seconds:.1f} s of compiling",
+            file=sys.stderr,
+        )
+    for record, request in zip(records, requests, strict=True):
+        for sequence in request.sequences:
+            if sequence.finish_reason == "error":
+                raise ValueError(f"{record.where}: {sequence.stop_reason}")
+
+
+@contextlib.contextmanager
+def _naming(record: PromptRecord) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{record.where}: {error}") from None
+
+
+def _sampling_params(record: PromptRecord, defaults: SamplingParams) -> SamplingParams:
+    own = {key: value for key, value in record.fields.items() if key in SAMPLING_KEYS}
+    with _naming(record):
+        if isinstance(own.get("logit_bias"), dict):  # JSON's keys are strings
+            own["logit_bias"] = {int(token): bias for token, bias in own["logit_bias"].items()}
+        if isinstance(own.get("structured_outputs"), dict):
+            own["structured_outputs"] = StructuredOutputsParams(**own["structured_outputs"])
+        return dataclasses.replace(defaults, **own)
+
+
+def _check_output(output: str | None, overwrite: bool) -> None:
+    """Before the model loads, and without touching the file."""
+    if output in (None, "-"):
+        return
+    path = Path(str(output))
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"Cannot write --output {path}: it must be a file in a folder that exists.")
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise ValueError(f"{path} exists. Choose another --output, or add --overwrite.")
+
+
+def _prepare(
+    engine: Engine, name: str, record: PromptRecord, params: SamplingParams, chat: bool
+) -> PreparedRequest:
+    fields = record.fields
+    placement = {key: fields[key] for key in PLACEMENT_KEYS if key in fields}
+    prompt: Any = {key: fields[key] for key in ("prompt", "prompt_token_ids") if key in fields}
+    with _naming(record):
+        if "messages" in fields or (chat and isinstance(fields.get("prompt"), str) and fields["prompt"]):
+            if engine.tokenizer is None:
+                raise ValueError("Chat needs a tokenizer, but --skip_tokenizer_init is set.")
+            messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
+            prompt = engine.tokenizer.encode(engine.tokenizer.render_chat(messages), add_special_tokens=False)
+        return engine.prepare_request(name, prompt, params, **placement)
+
+
+def _stream(engine: Engine, request: PreparedRequest) -> None:
+    engine.submit(request)
+    num_shown = 0
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            print(output.outputs[0].text[num_shown:], end="", flush=True)
+            num_shown = len(output.outputs[0].text)
+    print()
+
+
+def _run_all(
+    engine: Engine, requests: list[PreparedRequest], records: list[PromptRecord], output: str | None
+) -> None:
+    from tqdm import tqdm
+
+    from pagejax.runtime.llm import run_batch
+
+    results = run_batch(engine, requests, use_tqdm=sys.stderr.isatty())
+    if output is None:
+        for result in results:
+            texts = "\n".join(sample.text for sample in result.outputs)
+            tqdm.write(f"> {records[int(result.request_id)].fields['prompt']}\n{texts}\n")
+    elif output == "-":
+        _write_jsonl(results, records, sys.stdout)
+    else:
+        with open(output, "w", encoding="utf-8") as file:
+            _write_jsonl(results, records, file)
+
+
+def _write_jsonl(results: Iterable[RequestOutput], records: list[PromptRecord], file: TextIO) -> None:
+    """In the order in which the requests end. `index` counts the prompts from 0."""
+    for result in results:
+        index = int(result.request_id)
+        given = {
+            key: value for key, value in records[index].fields.items() if key in ("id", "prompt", "messages")
+        }
+        line = {
+            "index": index,
+            **given,
+            "prompt_token_ids": result.prompt_token_ids,
+            "prompt_logprobs": result.prompt_logprobs,
+            "outputs": result.outputs,
+        }
+        print(json.dumps(line, default=dataclasses.asdict), file=file, flush=True)
