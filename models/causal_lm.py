@@ -177,6 +177,10 @@ def variables(module: nnx.Module) -> dict[str, Any]:
     return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
 
 
+def weight_shapes(module: nnx.Module) -> dict[str, tuple[int, ...]]:
+    return {name: variable.get_value().shape for name, variable in variables(module).items()}
+
+
 def flatten(params: Params) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in traverse_util.flatten_dict(params).items()}
 

@@ -9,6 +9,7 @@ from flax import nnx
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, LayerConfig
 from pagejax.models.layers import MLP, Embedding, Linear, Norm, linear, soft_capped
+from pagejax.models.moe import MixtureOfExperts
 from pagejax.models.rope import Rotation, rotate, rotation_at
 from pagejax.models.sharding import Layout
 
@@ -76,7 +77,7 @@ class Layer(nnx.Module):
         self.self_attn = Attention(config)
         self.attn_output_norm = Norm(config.hidden_size, config) if config.output_norms else None
         self.mlp_norm = Norm(config.hidden_size, config)
-        self.mlp = MLP(config)
+        self.mlp = MixtureOfExperts(config, options.experts) if options.experts else MLP(config)
         self.mlp_output_norm = Norm(config.hidden_size, config) if config.output_norms else None
 
 

@@ -25,7 +25,14 @@ class StoredTensor:
     read: Callable[[Index], np.ndarray]
 
     def transposed(self) -> "StoredTensor":
-        return StoredTensor(self.shape[::-1], self.dtype, lambda index: self.read(index[::-1]).T)
+        """With its last two axes swapped, if it has two."""
+        if len(self.shape) < 2:
+            return self
+
+        def read(index: Index) -> np.ndarray:
+            return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
+
+        return StoredTensor((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, read)
 
     def part(self, number: int, parts: int, axis: int) -> "StoredTensor":
         """One of several equal parts along an axis."""
@@ -78,8 +85,8 @@ def open_tensors(folder: Path) -> dict[str, StoredTensor]:
     for path in weight_files(folder):
         if not path.exists():
             raise ValueError(
-                f"The weights file {path} is missing. Download it again, or use load_format='dummy' for random "
-                "weights. Only safetensors are read: transformers' save_pretrained converts a .bin checkpoint."
+                f"The weights file {path} is missing. Download it again, or use load_format='dummy' for "
+                "random weights. Only safetensors are read; transformers can save a .bin model as such."
             )
         try:
             with safe_open(path, "numpy") as file:

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from pagejax.models import hub
 from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables
+from pagejax.models.checkpoint import find_config_folder, is_orbax_folder, orbax_loader, refuse_manager_root
 from pagejax.models.config import Fields, ModelShape, read_json
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout
@@ -103,9 +104,7 @@ def open_model(
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}.")
     weights_folder, is_hub_id = hub.find_folder(os.fspath(model))
-    folder = weights_folder if config is None else hub.find_folder(os.fspath(config))[0]
-    if not (folder / "config.json").exists():
-        raise ValueError(f"{folder} has no config.json.")
+    folder = find_config_folder(weights_folder if config is None else hub.find_folder(os.fspath(config))[0])
     values = read_json(folder / "config.json")
     module = build_abstract_module(values)
     generation_file = folder / "generation_config.json"
@@ -113,7 +112,10 @@ def open_model(
     loader: Loader | None = None
     if load_format == "dummy":
         loader = load_dummy
+    elif weights and is_orbax_folder(weights_folder):
+        loader = orbax_loader(weights_folder, module)
     elif weights:
+        refuse_manager_root(weights_folder)
         if is_hub_id:
             hub.download_weights(os.fspath(model), weights_folder)
         loader = safetensors_loader(weights_folder, module)

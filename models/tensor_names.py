@@ -15,7 +15,7 @@ _LEFTOVER = re.compile(
     r"\.attn\.(masked_)?bias$|rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)$"
     r"|^(vision_tower|multi_modal_projector)\."
 )
-# Applied in order, to whole components of a name.
+# Of whole components of a name.
 _RENAMES = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "mlp_norm",
@@ -58,8 +58,10 @@ def decoder_tensors(stored: Tensors, config: DecoderConfig) -> Tensors:
         for old, new in renames.items():
             dotted = dotted.replace(f".{old}.", f".{new}.")
         name = dotted[1:-1]
-        # GPT-2 stores its matrices as [in, out].
-        tensors |= _unfused(name, tensor.transposed() if is_gpt2 and "_proj." in name else tensor)
+        # GPT-2 stores [in, out] where the decoder has [out, in], and for experts it is the other way round.
+        if (is_gpt2 and "_proj." in name) or ".experts." in name:
+            tensor = tensor.transposed()
+        tensors |= _unfused(name, tensor)
     if config.tied_head and (head := tensors.pop("lm_head.weight", None)):
         _check_tied(head, tensors.setdefault("embed_tokens.weight", head))
     return _with_stacked_experts(tensors, config)
@@ -68,9 +70,9 @@ def decoder_tensors(stored: Tensors, config: DecoderConfig) -> Tensors:
 def _unfused(name: str, tensor: StoredTensor) -> Tensors:
     if ".qkv_proj." in name:
         return {name.replace("qkv", part): tensor.part(i, 3, axis=0) for i, part in enumerate("qkv")}
-    if name.endswith(".experts.gate_up_proj"):
+    if name.endswith(".experts.gate_up_proj") and len(tensor.shape) == 3:
         parts = enumerate(("gate", "up"))
-        return {name.replace("gate_up", part): tensor.part(i, 2, axis=1) for i, part in parts}
+        return {name.replace("gate_up", part): tensor.part(i, 2, axis=2) for i, part in parts}
     return {name: tensor}
 
 

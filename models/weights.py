@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.models.causal_lm import CausalLM, check_shapes, variables
+from pagejax.models.causal_lm import CausalLM, check_shapes, weight_shapes
 from pagejax.models.decoder import Decoder
 from pagejax.models.safetensors_files import open_tensors
 from pagejax.models.tensor_names import decoder_tensors
@@ -31,7 +31,7 @@ def safetensors_loader(folder: Path, module: CausalLM) -> Loader:
             )
     check_shapes(
         {name: tensor.shape for name, tensor in tensors.items()},
-        {name: variable.get_value().shape for name, variable in variables(module).items()},
+        weight_shapes(module),
         f"The checkpoint in {folder}",
     )
     return lambda targets, seed: {name: tensors[name].load(target) for name, target in targets.items()}
@@ -46,19 +46,29 @@ def load_dummy(targets: Targets, seed: int) -> dict[str, jax.Array]:
         else:
             fan_in = target.shape[0 if name.endswith("kernel") else -1]  # Flax's own layers are [in, out]
             mean, spread = 0.0, (3 / fan_in) ** 0.5
-        key_data = np.array([seed % 2**32, zlib.crc32(name.encode())], np.uint32)
-        arrays[name] = _uniform(target)(key_data, mean, spread)
+        key = np.uint32(zlib.crc32(f"{seed} {name}".encode()))
+        arrays[name] = _uniform(target)(key, mean, spread)
     return arrays
 
 
 @functools.lru_cache(maxsize=64)
-def _uniform(target: jax.ShapeDtypeStruct) -> Callable[[np.ndarray, float, float], jax.Array]:
-    """One program for all weights of one shape, in which each device makes its own shard."""
+def _uniform(target: jax.ShapeDtypeStruct) -> Callable[[np.uint32, float, float], jax.Array]:
+    """One program for all weights of one shape, in which each device makes its own shard.
 
-    def uniform(key_data: jax.Array, mean: jax.Array, spread: jax.Array) -> jax.Array:
-        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-        return (mean + spread * jax.random.uniform(key, target.shape, jnp.float32, -1, 1)).astype(
-            target.dtype
-        )
+    It hashes each element's index: `jax.random` is many times slower to compile and, on a CPU, to run.
+    """
+
+    def uniform(key: jax.Array, mean: jax.Array, spread: jax.Array) -> jax.Array:
+        bits = key
+        for index in jnp.indices(target.shape, jnp.uint32, sparse=True):
+            bits = _scramble(_scramble(bits) + index)
+        return (mean + spread * ((bits >> 8).astype(jnp.float32) / 2**23 - 1)).astype(target.dtype)
 
     return jax.jit(uniform, out_shardings=target.sharding)
+
+
+def _scramble(bits: jax.Array) -> jax.Array:
+    """The finaliser of MurmurHash3."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

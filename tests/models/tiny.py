@@ -69,7 +69,7 @@ FAMILIES = {
 
 CHAT_TEMPLATE = """\
 {%- if tools -%}
-{{- '<|im_start|>system\\nCall a tool as <tool_call>{"name": ..., "arguments": ...}</tool_call>.\\n<tools>' -}}
+{{- '<|im_start|>system\\nAnswer <tool_call>{"name": ..., "arguments": ...}</tool_call>.\\n<tools>' -}}
 {%- for tool in tools -%}{{- '\\n' ~ (tool | tojson) -}}{%- endfor -%}
 {{- '\\n</tools><|im_end|>\\n' -}}
 {%- endif -%}

@@ -1,0 +1,74 @@
+"""The cases for which transformers' answers are recorded, by make_fixtures.py."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tests.models.tiny import FAMILIES, write_tiny_checkpoint
+
+FIXTURES = Path(__file__).parent / "fixtures"
+REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+TOKEN_IDS = np.random.RandomState(0).randint(0, 509, 24)  # three sliding windows long
+KEPT_LOGITS = slice(None, None, 13)
+
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
+CASES = {
+    **{family: (family, {}) for family in FAMILIES},
+    "llama3_rope": (
+        "llama",
+        {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SCALED}},
+    ),
+    "linear_rope_biased_tied": (
+        "llama",
+        {
+            "rope_scaling": {"type": "linear", "factor": 4.0},
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+            "hidden_act": "gelu",
+        },
+    ),
+    "yarn_rope": ("llama", {"rope_scaling": {"type": "yarn", **_SCALED}}),
+    "yarn_rope_tuned": (
+        "qwen3",
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                **{
+                    "beta_fast": 8.0,
+                    "beta_slow": 2.0,
+                    "mscale": 2.0,
+                    "mscale_all_dim": 0.5,
+                    "truncate": False,
+                },
+                **_SCALED,
+            },
+            "use_sliding_window": False,
+        },
+    ),
+    "gpt2_odd_vocabulary": (
+        "gpt2",
+        {"vocab_size": 509, "n_inner": 96, "scale_attn_by_inverse_layer_idx": True},
+    ),
+    "qwen3_moe_mixed": (
+        "qwen3_moe",
+        {"mlp_only_layers": [0], "norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 8},
+    ),
+}
+
+# The tiny Qwen3-MoE that fixtures/checkpoint_v1 was saved from.
+VERSION_1_CONFIG = {
+    **{"hidden_size": 8, "intermediate_size": 8, "moe_intermediate_size": 4, "vocab_size": 264},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4, "mlp_only_layers": [0]},
+}
+
+
+def write_case(folder, case):
+    family, overrides = CASES[case]
+    return write_tiny_checkpoint(folder, family, **overrides)
+
+
+def assert_matches_transformers(logits, case):
+    """`logits` are [len(TOKEN_IDS), vocab]."""
+    with np.load(FIXTURES / "tiny_logits.npz") as expected:
+        np.testing.assert_allclose(np.asarray(logits)[:, KEPT_LOGITS], expected[case], rtol=0, atol=1e-4)

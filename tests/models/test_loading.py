@@ -1,0 +1,215 @@
+"""Real checkpoints' quirks pass, and broken ones are refused by name."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from pagejax.models import ModelShape, load_model, open_model
+from tests.models.running import make_mesh
+from tests.models.tiny import EOS_TOKEN_ID, tiny_config, write_json, write_tiny_checkpoint
+
+
+def rewrite(folder, change):
+    path = folder / "model.safetensors"
+    save_file({name: np.ascontiguousarray(x) for name, x in change(load_file(path)).items()}, path)
+    return folder
+
+
+def without(tensors, name):
+    return {key: x for key, x in tensors.items() if key != name}
+
+
+def assert_same_weights(folder, original):
+    params = open_model(folder).bind(make_mesh(1, 2), jnp.float32).load_params()
+    jax.tree.map(np.testing.assert_array_equal, params, load_model(original).params)
+
+
+def split_into_two_files(folder):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    files = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: x for name, x in tensors.items() if files[name] == file}, folder / file)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": files})
+    return folder
+
+
+def test_what_a_source_knows(tmp_path):
+    folder = write_tiny_checkpoint(tmp_path, torch_dtype="bfloat16")
+    write_json(folder / "generation_config.json", {"eos_token_id": [3, 4], "top_k": 5})
+    source = open_model(folder)
+    sizes = {"num_layers": 2, "num_heads": 8, "num_kv_heads": 4, "head_dim": 16, "hidden_size": 64}
+    assert source.shape == ModelShape(**sizes, vocab_size=512, max_model_len=512, activation_width=256)
+    assert (source.dtype, source.eos_token_ids, source.generation_config["top_k"]) == (
+        jnp.bfloat16,
+        (3, 4),
+        5,
+    )
+    (folder / "generation_config.json").unlink()
+    assert (open_model(folder).generation_config, open_model(folder).eos_token_ids) == ({}, (EOS_TOKEN_ID,))
+
+
+def test_sharded_files(tmp_path, case_folder):
+    assert_same_weights(
+        split_into_two_files(write_tiny_checkpoint(tmp_path, "mixtral")), case_folder("mixtral")
+    )
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"model-1\.safetensors is missing"):
+        open_model(tmp_path)
+
+
+def fused_experts(tensors):
+    for prefix in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
+        gate, up, down = (
+            np.stack([tensors.pop(f"{prefix}.{expert}.{name}_proj.weight") for expert in range(8)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{prefix}.down_proj": down}
+    return tensors
+
+
+EMBEDDING, ONES = "model.embed_tokens.weight", np.ones(8, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama", lambda t: {**t, "model.layers.0.self_attn.rotary_emb.inv_freq": ONES}),
+        ("gemma2", lambda t: {**t, "lm_head.weight": t[EMBEDDING]}),
+        ("gemma2", lambda t: {**without(t, EMBEDDING), "lm_head.weight": t[EMBEDDING]}),
+        ("gpt2", lambda t: {**t, "transformer.h.0.attn.bias": ONES > 0, "h.0.attn.masked_bias": ONES}),
+        ("qwen3_moe", fused_experts),
+    ],
+)
+def test_harmless_differences(family, change, tmp_path, case_folder):
+    assert_same_weights(rewrite(write_tiny_checkpoint(tmp_path, family), change), case_folder(family))
+
+
+def test_the_text_decoder_of_a_gemma_3_with_vision(tmp_path, case_folder):
+    rewrite(
+        write_tiny_checkpoint(tmp_path, "gemma3_text"),
+        lambda t: {"vision_tower.probe": ONES, **{f"language_model.{name}": x for name, x in t.items()}},
+    )
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": tiny_config("gemma3_text")}
+    write_json(tmp_path / "config.json", config)
+    assert_same_weights(tmp_path, case_folder("gemma3_text"))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("llama", lambda t: without(t, "lm_head.weight"), r"lacks lm_head\.weight"),
+        (
+            "llama",
+            lambda t: {**t, "model.layers.0.self_attn.q_proj.bias": ONES},
+            r"no place for .*q_proj\.bias",
+        ),
+        ("llama", lambda t: {**t, "model.norm.weight": ONES}, r"norm\.weight has the shape \(8,\)"),
+        ("llama", lambda t: {**t, EMBEDDING: t[EMBEDDING].astype(np.int8)}, "I8: pre-quantised"),
+        ("gemma2", lambda t: {**t, "lm_head.weight": -t[EMBEDDING]}, "tie_word_embeddings"),
+        (
+            "qwen3_moe",
+            lambda t: without(t, "model.layers.1.mlp.experts.5.up_proj.weight"),
+            r"experts\.5\.up_proj",
+        ),
+    ],
+)
+def test_bad_tensors(family, change, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        open_model(rewrite(write_tiny_checkpoint(tmp_path, family), change))
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100, -1])
+def test_truncated_weights(kept_bytes, tmp_path):
+    path = write_tiny_checkpoint(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept_bytes])
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        open_model(tmp_path)
+
+
+def test_weights_are_needed_only_to_load_them(tmp_path):
+    write_json(tmp_path / "config.json", tiny_config())
+    with pytest.raises(ValueError, match=r"is missing.*dummy"):
+        open_model(tmp_path)
+    with pytest.raises(ValueError, match="weights=False"):
+        open_model(tmp_path, weights=False).bind(make_mesh(), jnp.float32).load_params()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("llama", {"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM.*register_model"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "pre-quantised"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ("llama", {"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"hidden_act": "xielu"}, "hidden_act"),
+        ("llama", {"hidden_size": "64"}, "hidden_size"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ("llama", {"torch_dtype": "int8"}, "torch_dtype"),
+        ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+    ],
+)
+def test_bad_config(family, overrides, message, tmp_path):
+    write_json(tmp_path / "config.json", tiny_config(family, **overrides))
+    with pytest.raises(ValueError, match=message):
+        open_model(tmp_path, "dummy")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_config_saved_by_a_windows_editor(encoding, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(), indent=2), encoding, newline="\r\n")
+    assert open_model(tmp_path, "dummy").shape.hidden_size == 64
+
+
+def test_bad_paths(tmp_path):
+    with pytest.raises(ValueError, match="There is no folder"):
+        open_model(tmp_path / "absent")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        open_model(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"config\.json as JSON"):
+        open_model(tmp_path)
+    with pytest.raises(ValueError, match="is a file"):
+        open_model(tmp_path / "config.json")
+    with pytest.raises(ValueError, match="load_format"):
+        open_model(tmp_path, "pt")
+
+
+def test_a_cached_hub_model_opens_offline_without_devices_or_heavy_imports(tmp_path):
+    repository, commit = tmp_path / "models--owner--tiny", "0" * 40
+    write_tiny_checkpoint(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    script = """if True:
+        import sys
+        from pagejax.models import open_model
+        print(open_model("owner/tiny").folder.name)
+        print({"transformers", "torch", "orbax.checkpoint"} & set(sys.modules))
+        open_model("owner/absent")
+    """
+    env = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "no_such_platform"}
+    env = {**os.environ, **env, "PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout == f"{commit}\nset()\n", result.stderr
+    assert "ValueError: 'owner/absent' is no local folder" in result.stderr
