@@ -75,8 +75,7 @@ def check_backend(
         try:
             errors.append(verify(problem, result, cache_dtype))
         except KernelMismatchError as error:
-            advice = "" if backend == "xla" else " Use --attention_backend=xla."
-            raise KernelMismatchError(f"The {backend} attention backend is wrong: {error}{advice}") from None
+            raise KernelMismatchError(f"The {backend} attention backend is wrong: {error}") from None
     return max(errors)
 
 

@@ -1,9 +1,13 @@
 """Paged attention in plain XLA: the fast path on a CPU, and the portable choice elsewhere.
 
-K and V are each [pages, kv_heads, page_size, head_dim]; an int8 cache adds their scales. Decodes loop over
-a flat list of their live pages and prefills over tiles of queries. Both loops have dynamic trip counts, so
-the work follows the live pages, whatever the size of the pool or of the page table.
+Decodes loop over a flat list of their live pages, and prefills over tiles of queries. Both loops have dynamic
+trip counts, so the work follows the live pages, whatever the size of the pool or of the page table.
+
+K and V are each [pages, kv_heads * page_size, head_dim], and an int8 cache adds their scales, each
+[pages, kv_heads * page_size]. Heads have no axis of their own: one of size 1 makes XLA copy the cache.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -15,177 +19,185 @@ from pagejax.pallas_kernels.batch import PagedBatch, expand_counts, query_lens, 
 from pagejax.pallas_kernels.cache import KVCache
 from pagejax.pallas_kernels.options import AttentionOptions
 from pagejax.pallas_kernels.quantize import dequantize, quantize
+from pagejax.pallas_kernels.xla_ops import flat_exp, materialized, row_dot, row_max, row_sum, short_sum, take
 
 HEAD_AXIS = 1
 
-CPU_COMPILER_OPTIONS = {
+# For the outermost jit on a CPU. They change the speed alone, which is sane without them.
+CPU_COMPILER_OPTIONS: dict[str, str | int] = {
+    "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "small-while-loop-hoisting",
 }
 
-_MASKED = -1e30  # finite, so that a row with nothing visible yet gives no NaN
-_barrier = lax.optimization_barrier
+_LOWEST = -1e30  # the first running maximum: finite, so that a row with nothing visible yet gives no NaN
 
-Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, sum of weights, weighted sum of V
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, sum of weights, weighted sum of V
 
 
 def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
-    return tuple(x.swapaxes(1, 2) for x in _encode(k, v, dtype))
+    return tuple(x.swapaxes(1, 2).reshape(len(x), -1, *x.shape[3:]) for x in _to_stored(k, v, dtype))
 
 
 def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
-    return _decode_kv(tuple(x.swapaxes(1, 2) for x in cache.buffers))
+    by_head = (x.reshape(len(x), -1, cache.page_size, *x.shape[2:]) for x in cache.buffers)
+    return _from_stored(tuple(x.swapaxes(1, 2) for x in by_head), cache.dtype)
 
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, Buffers]:
-    buffers = _write(k, v, cache, batch)
-    queries = q.reshape(len(q), cache.num_kv_heads, -1, cache.head_dim).astype(jnp.float32) * options.scale
-    out = _attend_decodes(queries, buffers, batch, options)
+    cache = _write(k, v, cache, batch)
+    queries = q.astype(jnp.float32) * options.scale
+    out = _attend_decodes(queries, cache, batch, options)
     if len(q) > 1 and not options.decode_only:
-        out = _attend_prefills(queries, buffers, batch, options, out)
-    return out.reshape(q.shape).astype(q.dtype), buffers
+        out = _attend_prefills(queries, cache, batch, options, out)
+    return out.astype(q.dtype), cache.buffers
 
 
-def _encode(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
+def _to_stored(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     if dtype == np.int8:
         (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
-        return k, v, k_scales[..., None], v_scales[..., None]
-    return k.astype(dtype), v.astype(dtype)
+        return k, v, k_scales, v_scales
+    # Kept as bits: on a CPU, a scatter into bfloat16 converts the whole cache to float32 and back.
+    stored = jnp.uint16 if dtype == jnp.bfloat16 else dtype
+    return k.astype(dtype).view(stored), v.astype(dtype).view(stored)
 
 
-def _decode_kv(buffers: Buffers) -> tuple[jax.Array, jax.Array]:
+def _from_stored(buffers: Buffers, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     k, v, *scales = buffers
-    if scales:
-        return dequantize(k, scales[0][..., 0]), dequantize(v, scales[1][..., 0])
-    return k, v
+    if dtype == np.int8:
+        return dequantize(k, scales[0]), dequantize(v, scales[1])
+    return k.view(dtype), v.view(dtype)
 
 
-def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="clip", wrap_negative_indices=False)
+def _write(k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> KVCache:
+    pages, offsets = token_slots(batch, len(k), cache.num_pages, cache.page_size)
+    heads = pages[:, None] * cache.num_kv_heads + jnp.arange(cache.num_kv_heads)
+    rows = heads * cache.page_size + offsets[:, None]
+    if rows.size == 1:  # XLA turns a scatter of one row into an update that copies the cache
+        rows, k, v = (x.repeat(2, axis=0) for x in (rows, k, v))
+    buffers = tuple(
+        old.reshape(-1, *old.shape[2:]).at[rows].set(new, mode="drop").reshape(old.shape)
+        for old, new in zip(cache.buffers, _to_stored(k, v, cache.dtype), strict=True)
+    )
+    return dataclasses.replace(cache, buffers=buffers)
 
 
-def _read(buffers: Buffers, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    k, v = _decode_kv(tuple(_rows(x.reshape(-1, *x.shape[2:]), index) for x in buffers))
+def _read(cache: KVCache, pages: jax.Array, heads: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """K and V of each (page, head) in float32: [pairs, page_size, head_dim]. Junk pages are clamped."""
+    pairs = materialized((pages * cache.num_kv_heads + heads).ravel())
+    stored = tuple(take(x.reshape(-1, cache.page_size, *x.shape[2:]), pairs) for x in cache.buffers)
+    k, v = _from_stored(stored, cache.dtype)
     return k.astype(jnp.float32), v.astype(jnp.float32)
 
 
-def _write(k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> Buffers:
-    pages, offsets = token_slots(batch, len(k), cache.num_pages, cache.page_size)
-    heads = jnp.arange(cache.num_kv_heads)
-    rows = (pages[:, None] * cache.num_kv_heads + heads) * cache.page_size + offsets[:, None]
-    return tuple(
-        old.reshape(-1, old.shape[-1]).at[rows].set(new, mode="drop").reshape(old.shape)
-        for old, new in zip(cache.buffers, _encode(k, v, cache.dtype), strict=True)
-    )
-
-
-def _is_visible(key: jax.Array, query: jax.Array, options: AttentionOptions) -> jax.Array:
-    if options.sliding_window is None:
-        return key <= query
-    return (key <= query) & (key > query - options.sliding_window)
-
-
-def _first_visible(query: jax.Array, options: AttentionOptions) -> jax.Array:
-    if options.sliding_window is None:
-        return jnp.zeros_like(query)
-    return jnp.maximum(query - options.sliding_window + 1, 0)
-
-
-def _cap(scores: jax.Array, options: AttentionOptions) -> jax.Array:
-    return scores if options.soft_cap is None else options.soft_cap * jnp.tanh(scores / options.soft_cap)
-
-
-def _attend_decodes(
-    q: jax.Array, buffers: Buffers, batch: PagedBatch, options: AttentionOptions
-) -> jax.Array:
-    num_tokens, kv_heads, group, head_dim = q.shape
-    page_size = buffers[0].shape[2]
-    lanes = min(num_tokens, len(batch.kv_lens))
-    width = max(1, (options.block_sizes.decode_kv or min(max(64 * lanes, 256), 1024)) // page_size)
-    seqs, _, num_decodes = expand_counts((query_lens(batch) == 1).astype(jnp.int32), lanes)
-    is_live = jnp.arange(lanes) < num_decodes
+def _attend_decodes(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
+    """Attends the sequences with one new token, each in a lane of its own. Other tokens get zeros."""
+    num_tokens, num_heads, head_dim = q.shape
+    page_size, num_lanes = cache.page_size, min(num_tokens, len(batch.kv_lens))
+    pages_per_pass = max(1, (options.block_sizes.decode_kv or _default_sizes(num_lanes)[0]) // page_size)
+    seqs, _, num_decodes = expand_counts((query_lens(batch) == 1).astype(jnp.int32), num_lanes)
+    is_live = jnp.arange(num_lanes) < num_decodes
     tokens = jnp.where(is_live, batch.query_starts[seqs], num_tokens)
     positions = batch.kv_lens[seqs] - 1
-    first_pages = _first_visible(positions, options) // page_size
-    counts = jnp.where(is_live, positions // page_size + 1 - first_pages, 0)
-    ends = jnp.cumsum(counts)
-    queries = _rows(q, tokens)
+    end_columns = positions // page_size + 1
+    ends = jnp.cumsum(jnp.where(is_live, end_columns - _first_visible(positions, options) // page_size, 0))
+    queries = take(q, tokens)
+    # One gather index per query head gives the gather the product's shape, so it fuses into the sum.
+    kv_heads = np.arange(num_heads) // (num_heads // cache.num_kv_heads)
 
-    def step(i: jax.Array, state: Softmax) -> Softmax:
+    def attend_pages(i: jax.Array, state: _Softmax) -> _Softmax:
         top, total, acc = state
-        items = i * width + jnp.arange(width)
-        lane = (items[:, None] >= ends).sum(-1)
-        column = _rows(first_pages - ends + counts, lane) + items
-        page = batch.page_table[_rows(seqs, lane), column]
-        keys = column[:, None] * page_size + jnp.arange(page_size)
-        visible = _is_visible(keys, _rows(positions, lane)[:, None], options)
-        k, v = _read(buffers, page[:, None] * kv_heads + jnp.arange(kv_heads))
-        s = jnp.einsum("whgd,whsd->whgs", _rows(queries, lane), k, precision="highest")
-        s = jnp.where(visible[:, None, None], _cap(s, options), _MASKED)
-        new_top = top.at[lane].max(s.max(-1), mode="drop")
-        p = _barrier(jnp.exp(_barrier((s - _rows(new_top, lane)[..., None]).ravel()))).reshape(s.shape)
-        decay = jnp.exp(top - new_top)
-        o = jnp.einsum("whgs,whsd->whgd", p, jnp.where(visible[:, None, :, None], v, 0), precision="highest")
-        total = (total * decay).at[lane].add(p.sum(-1), mode="drop")
-        return new_top, total, (acc * decay[..., None]).at[lane].add(o, mode="drop")
+        items = i * pages_per_pass + jnp.arange(pages_per_pass)
+        lanes = (items[:, None] >= ends).sum(-1)  # past the end of the list: out of range, and so dropped
+        columns = items + take(end_columns - ends, lanes)
+        k, v = _read(cache, batch.page_table[take(seqs, lanes), columns][:, None], kv_heads)
+        keys = columns[:, None, None] * page_size + jnp.arange(page_size)
+        visible = _is_visible(keys, take(positions, lanes)[:, None, None], options)
+
+        scores = materialized(row_dot(materialized(take(queries, lanes)).reshape(-1, 1, head_dim), k))
+        scores = scores.reshape(-1, num_heads, page_size)
+        scores = jnp.where(visible, _soft_capped(scores, options), -jnp.inf)
+        new_top = top.at[lanes].max(row_max(scores), mode="drop")
+        weights, decay = flat_exp(scores - take(new_top, lanes)[..., None]), jnp.exp(top - new_top)
+        each = weights.reshape(-1, page_size, 1)
+        values = short_sum(jnp.where(each == 0, 0, each * v), 1)  # an unused slot may hold NaN
+        total = (total * decay).at[lanes].add(short_sum(weights, 2), mode="drop")
+        acc = (acc * decay[..., None]).at[lanes].add(values.reshape(-1, num_heads, head_dim), mode="drop")
+        return new_top, total, acc
 
     zeros = jnp.zeros_like(queries[..., 0])
-    _, total, acc = lax.fori_loop(
-        0, -(-ends[-1] // width), step, (zeros + _MASKED, zeros, jnp.zeros_like(queries))
-    )
+    start = zeros + _LOWEST, zeros, jnp.zeros_like(queries)
+    _, total, acc = lax.fori_loop(0, -(-ends[-1] // pages_per_pass), attend_pages, start)
     return jnp.zeros_like(q).at[tokens].set(acc / total[..., None], mode="drop")
 
 
 def _attend_prefills(
-    q: jax.Array, buffers: Buffers, batch: PagedBatch, options: AttentionOptions, out: jax.Array
+    q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions, out: jax.Array
 ) -> jax.Array:
-    num_tokens, kv_heads, group, head_dim = q.shape
-    page_size = buffers[0].shape[2]
-    tile = min(options.block_sizes.prefill_q or 64, num_tokens)
-    block_pages = max(1, (options.block_sizes.prefill_kv or 128) // page_size)
-    block = block_pages * page_size
+    """Fills in `out` for the sequences with several new tokens, one tile of queries at a time."""
+    num_tokens, num_heads, head_dim = q.shape
+    num_kv_heads, group = cache.num_kv_heads, num_heads // cache.num_kv_heads
+    _, default_q, default_kv = _default_sizes(num_tokens)
+    tile = min(options.block_sizes.prefill_q or default_q, num_tokens)
+    pages_per_block = max(1, (options.block_sizes.prefill_kv or default_kv) // cache.page_size)
+    block = pages_per_block * cache.page_size
+    kv_heads, heads = np.arange(num_kv_heads)[:, None], np.arange(num_heads).reshape(num_kv_heads, 1, group)
     lens = query_lens(batch)
     max_tiles = num_tokens // tile + min(len(lens), num_tokens // 2)
     seqs, indices, num_tiles = expand_counts(jnp.where(lens > 1, -(-lens // tile), 0), max_tiles)
-    skipped = indices * tile
-    tiles = jnp.stack(
-        [
-            seqs,
-            batch.query_starts[seqs] + skipped,
-            (batch.kv_lens - lens)[seqs] + skipped,
-            jnp.minimum(lens[seqs] - skipped, tile),
-        ],
-        1,
-    )
-    offsets = jnp.arange(tile)
+    left = lens[seqs] - indices * tile
+    tiles = jnp.stack([seqs, batch.query_starts[seqs + 1] - left, batch.kv_lens[seqs] - left, left], axis=1)
 
     def attend_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        seq, start, position, count = tiles[i]
-        queries = _rows(q, start + offsets).swapaxes(0, 1).reshape(kv_heads, tile * group, head_dim)
-        positions = position + jnp.arange(tile * group)[:, None] // group
+        seq, first_token, first_position, num_left = tiles[i]
+        tokens = jnp.where(jnp.arange(tile) < num_left, first_token + jnp.arange(tile), num_tokens)
+        end = first_position + jnp.minimum(num_left, tile)
+        rows = materialized(tokens[:, None] * num_heads + heads).reshape(num_kv_heads, tile * group)
+        queries = take(q.reshape(-1, head_dim), rows)
+        positions = first_position + jnp.arange(tile * group)[:, None] // group
 
-        def step(j: jax.Array, state: Softmax) -> Softmax:
+        def attend_block(j: jax.Array, state: _Softmax) -> _Softmax:
             top, total, acc = state
-            pages = batch.page_table[seq, j * block_pages + jnp.arange(block_pages)]
-            k, v = (
-                x.reshape(kv_heads, block, head_dim)
-                for x in _read(buffers, pages * kv_heads + jnp.arange(kv_heads)[:, None])
-            )
+            pages = batch.page_table[seq, j * pages_per_block + jnp.arange(pages_per_block)]
+            k, v = (x.reshape(-1, block, head_dim) for x in _read(cache, pages, kv_heads))
             keys = j * block + jnp.arange(block)
-            s = jnp.einsum("hqd,hsd->hqs", queries, k, precision="highest")
-            s = jnp.where(_is_visible(keys, positions, options), _cap(s, options), -jnp.inf)
-            new_top = jnp.maximum(top, s.max(-1, keepdims=True))
-            p, decay = jnp.exp(s - new_top), jnp.exp(top - new_top)
-            v = jnp.where(keys[:, None] < position + count, v, 0)
-            o = jnp.einsum("hqs,hsd->hqd", p, v, precision="highest")
-            return new_top, total * decay + p.sum(-1, keepdims=True), acc * decay + o
+            scores = jnp.einsum("hqd,hkd->hqk", queries, k, precision="highest")
+            scores = jnp.where(_is_visible(keys, positions, options), _soft_capped(scores, options), -jnp.inf)
+            new_top = jnp.maximum(top, row_max(scores))
+            weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
+            v = jnp.where(keys[:, None] < end, v, 0)  # an unused slot may hold NaN
+            values = jnp.einsum("hqk,hkd->hqd", weights, v, precision="highest")
+            return new_top, total * decay + row_sum(weights), acc * decay[..., None] + values
 
-        zeros = jnp.zeros_like(queries[..., :1])
-        first, end = _first_visible(position, options) // block, -(-(position + count) // block)
-        _, total, acc = lax.fori_loop(first, end, step, (zeros + _MASKED, zeros, jnp.zeros_like(queries)))
-        result = (acc / total).reshape(kv_heads, tile, group, head_dim).swapaxes(0, 1)
-        return out.at[jnp.where(offsets < count, start + offsets, num_tokens)].set(result, mode="drop")
+        zeros = jnp.zeros_like(queries[..., 0])
+        start = zeros + _LOWEST, zeros, jnp.zeros_like(queries)
+        first_block = _first_visible(first_position, options) // block
+        _, total, acc = lax.fori_loop(first_block, -(-end // block), attend_block, start)
+        return out.at[rows].set(acc / total[..., None], mode="drop")
 
-    return lax.fori_loop(0, num_tiles, attend_tile, out)
+    return lax.fori_loop(0, num_tiles, attend_tile, out.reshape(-1, head_dim)).reshape(q.shape)
+
+
+def _default_sizes(num_decodes: int) -> tuple[int, int, int]:
+    """The fields of `BlockSizes`: small on a CPU for its caches, large elsewhere, where each pass is dear."""
+    if jax.default_backend() == "cpu":
+        return min(max(64 * num_decodes, 256), 1024), 64, 128
+    return min(2048 * num_decodes, 16384), 256, 1024
+
+
+def _is_visible(keys: jax.Array, positions: jax.Array, options: AttentionOptions) -> jax.Array:
+    is_past = keys <= positions
+    return (
+        is_past if options.sliding_window is None else is_past & (keys > positions - options.sliding_window)
+    )
+
+
+def _first_visible(positions: jax.Array, options: AttentionOptions) -> jax.Array:
+    window = options.sliding_window
+    return jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+
+
+def _soft_capped(scores: jax.Array, options: AttentionOptions) -> jax.Array:
+    return scores if options.soft_cap is None else options.soft_cap * jnp.tanh(scores / options.soft_cap)
