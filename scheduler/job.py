@@ -1,50 +1,68 @@
 """The scheduler's own, mutable record of a request."""
 
+import dataclasses
 import hashlib
 import operator
 from array import array
-from typing import Any
+from typing import Any, Self
 
 from pagejax.scheduler.policy import Standing
 from pagejax.scheduler.request import Request
 
 Order = tuple[Any, int]  # the policy's key, then the arrival counter
 by_order = operator.attrgetter("order")
+_NO_STOPS: frozenset[int] = frozenset()  # shared, because each empty set costs 216 bytes
 
 
+@dataclasses.dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     """A request from `add` to its end.
 
     While it runs, num_settled_pages * page_size <= num_scheduled <= num_tokens <= max_len.
     """
 
-    def __init__(self, request: Request, standing: Standing, counter: int) -> None:
-        self.request_id = request.request_id
-        self.order: Order = (standing.key, counter)
-        self.tier = standing.tier
+    request_id: str
+    order: Order
+    tier: Any
+    pin: int | None  # a strict `dp_rank`
+    wish: int | None  # a relaxed one
+    stop_token_ids: frozenset[int]
+    salt: str | None
+    skips_cache: bool
+    tokens: "array[int]"  # the prompt and every committed token
+    num_tokens: int  # also counts tokens in flight, whose values are not known yet
+    max_len: int
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)
+    ended: bool = False
+
+    # The rest describes the latest admission. It outlives a preemption, for the step still in flight.
+    rank: int | None = None
+    slot: int | None = None  # None unless running
+    pages: tuple[int, ...] = ()
+    num_scheduled: int = 0  # tokens that are cached or part of some plan
+    num_settled_pages: int = 0  # leading pages that came from the prefix cache or were offered to it
+    num_owned_pages: int = 0  # pages that no request ahead in the order holds too
+    publishes: bool = False
+    is_decoding: bool = False
+    is_new: bool = False  # admitted, and in no plan yet
+
+    @classmethod
+    def of(cls, request: Request, standing: Standing, counter: int) -> Self:
         is_strict = request.dp_relax is not None and not request.dp_relax
-        self.pin = request.dp_rank if is_strict else None
-        self.wish = None if is_strict else request.dp_rank
-        self.stop_token_ids = frozenset(() if request.stop_token_ids is None else request.stop_token_ids)
-        self.skips_cache = request.skip_reading_prefix_cache
-        self.salt = request.cache_salt
-
-        self.tokens = array("i", request.prompt_token_ids)  # the prompt and every committed token
-        self.num_tokens = len(self.tokens)  # also counts tokens in flight, whose values are not known yet
-        self.max_len = len(self.tokens) + int(request.max_tokens)
-        self.page_keys: list[bytes] = []
-        self.ended = False
-
-        # The rest describes the latest admission. It outlives a preemption, for the step still in flight.
-        self.rank: int | None = None
-        self.slot: int | None = None  # None unless running
-        self.pages: tuple[int, ...] = ()
-        self.num_scheduled = 0  # tokens that are cached or part of some plan
-        self.num_settled_pages = 0  # leading pages that came from the prefix cache or were offered to it
-        self.num_owned_pages = 0  # pages that no request ahead in the order holds too
-        self.publishes = False
-        self.is_decoding = False
-        self.is_new = False  # admitted, and in no plan yet
+        stops, num_prompt = request.stop_token_ids, len(request.prompt_token_ids)
+        return cls(
+            request_id=request.request_id,
+            order=(standing.key, counter),
+            tier=standing.tier,
+            pin=request.dp_rank if is_strict else None,
+            wish=None if is_strict else request.dp_rank,
+            stop_token_ids=_NO_STOPS if stops is None or len(stops) == 0 else frozenset(map(int, stops)),
+            salt=request.cache_salt,
+            skips_cache=request.skip_reading_prefix_cache,
+            tokens=array("i", request.prompt_token_ids),
+            num_tokens=num_prompt,
+            max_len=num_prompt + int(request.max_tokens),
+        )
 
     def keys(self, page_size: int) -> list[bytes]:
         """The prefix-cache key of each full page. Each chains the salt and all tokens up to its end (S7)."""

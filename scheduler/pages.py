@@ -36,7 +36,7 @@ class PagePool:
         self.holders: dict[int, list[Job]] = {}  # in order
         self.page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._claims: dict[bytes, Job] = {}  # the first request in the order that is computing this page
+        self._claims: dict[bytes, list[Job]] = {}  # who is computing the page with this key, in order
 
     @property
     def num_available(self) -> int:
@@ -53,7 +53,7 @@ class PagePool:
         end = len(pages)
         if end == limit:
             return Prefix(pages)
-        while end < limit and self._claims.get(keys[end], job).order < job.order:
+        while end < limit and keys[end] in self._claims and self._claims[keys[end]][0].order < job.order:
             end += 1
         num_awaited = end - len(pages)
         num_on_host = self._host.match(keys[end:limit]) if self._host and not num_awaited else 0
@@ -78,8 +78,7 @@ class PagePool:
             self._share(page, job)
         missing = job.keys(self._config.page_size)[num_hits:] if job.publishes else []
         for key in missing:
-            if job.order <= self._claims.get(key, job).order:
-                self._claims[key] = job
+            bisect.insort(self._claims.setdefault(key, []), job, key=by_order)
         slots = self._host.reserve(missing[: prefix.num_on_host]) if self._host else []
         self.extend(job, self._config.pages_for(job.num_tokens) - num_hits)
         if self._host:
@@ -180,5 +179,8 @@ class PagePool:
 
     def _drop_claims(self, job: Job, first: int, end: int) -> None:
         for key in job.page_keys[first:end]:
-            if self._claims.get(key) is job:
-                del self._claims[key]
+            claimants = self._claims.get(key)
+            if claimants and job in claimants:
+                claimants.remove(job)
+                if not claimants:
+                    del self._claims[key]

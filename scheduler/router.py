@@ -57,7 +57,7 @@ class Router:
         """Queues a request, or raises ValueError if it could never run."""
         if request.request_id in self._jobs:
             raise ValueError(f"request_id {request.request_id!r} is in use by an unfinished request")
-        job = Job(request, self._standing(request), next(self._arrivals))
+        job = Job.of(request, self._standing(request), next(self._arrivals))
         self._jobs[job.request_id] = job
         self._waiting.add(job)
 
@@ -202,7 +202,7 @@ class Router:
         for plan, jobs in zip(plans, self._in_flight[0].jobs, strict=True):
             for job, item in zip(jobs, plan.scheduled, strict=True):
                 num_given = len(sampled.get(job.request_id, ()))
-                if not 0 < num_given <= item.num_samples and item.num_samples and not job.ended:
+                if num_given != 1 and item.num_samples and not (job.ended or 0 < num_given <= item.num_samples):
                     raise ValueError(
                         f"request {job.request_id!r} samples at least 1 and at most {item.num_samples} "
                         f"tokens in this plan, but commit got {num_given}"

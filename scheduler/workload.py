@@ -1,0 +1,104 @@
+"""Requests for the simulator, described by their lengths and by what their prompts share."""
+
+import dataclasses
+import itertools
+import math
+import random
+from array import array
+from collections.abc import Mapping, Sequence
+
+from pagejax.scheduler.checks import check_int, check_number
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Arrival:
+    """One request of a workload.
+
+    Attributes:
+      time: Seconds from the start.
+      prompt_tokens: The prompt's length.
+      output_tokens: How many tokens it generates.
+      priority: Lower is more urgent.
+      deadline: Seconds allowed, from `time`.
+      dp_rank: As in `Request`.
+      dp_relax: As in `Request`.
+      blocks: Ids for the prompt's first blocks of `block_size` tokens. Prompts share as many blocks as their
+        ids have in common from the start, and nothing after those.
+      block_size: Tokens in a block.
+    """
+
+    time: float
+    prompt_tokens: int
+    output_tokens: int
+    priority: int = 0
+    deadline: float | None = None
+    dp_rank: int | None = None
+    dp_relax: bool = True
+    blocks: tuple[int, ...] = ()
+    block_size: int = 512
+
+    def prompt(self, index: int) -> Sequence[int]:
+        """Token ids with the stated sharing, for the workload's request number `index`."""
+        tokens = array("i")
+        for block in self.blocks:
+            tokens += array("i", [2 * block]) * min(self.block_size, self.prompt_tokens - len(tokens))
+        return tokens + array("i", [2 * index + 1]) * (self.prompt_tokens - len(tokens))
+
+
+def synthetic_workload(
+    num_requests: int,
+    request_rate: float,
+    *,
+    burstiness: float = 1.0,
+    prompt_tokens: int = 512,
+    output_tokens: int = 128,
+    length_spread: float = 0.7,
+    priority_mix: Mapping[int, float] | None = None,
+    num_prefixes: int = 0,
+    prefix_tokens: int = 1024,
+    prefix_skew: float = 1.0,
+    seed: int = 0,
+) -> list[Arrival]:
+    """Random arrivals with log-normal lengths.
+
+    Args:
+      num_requests: How many.
+      request_rate: Mean requests per second. Infinity sends all at once.
+      burstiness: Shape of the gamma-distributed gaps. 1 is a Poisson process, and less is burstier.
+      prompt_tokens: Mean length of a prompt, after its shared prefix.
+      output_tokens: Mean length of an answer.
+      length_spread: Standard deviation of the logarithm of a length. 0 gives fixed lengths.
+      priority_mix: The weight of each priority. By default all are 0.
+      num_prefixes: How many different prefixes the prompts start with. 0 shares nothing.
+      prefix_tokens: Length of each prefix.
+      prefix_skew: Zipf exponent of the prefixes' popularity. 0 is even.
+      seed: The same seed gives the same workload.
+    """
+    mix = priority_mix or {0: 1.0}
+    counts = {"num_requests": num_requests, "prefix_tokens": prefix_tokens}
+    for field, count in (counts | {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}).items():
+        check_int(field, count, minimum=1)
+    check_int("num_prefixes", num_prefixes, minimum=0)
+    check_number("length_spread", length_spread, minimum=0)
+    check_number("prefix_skew", prefix_skew, minimum=0)
+    check_number("burstiness", burstiness, minimum=0.001)
+    if not request_rate > 0:
+        raise ValueError(f"request_rate must be above 0, got {request_rate}")
+    if not all(0 < weight < math.inf for weight in mix.values()):
+        raise ValueError(f"the weights in priority_mix must be finite and above 0, got {dict(mix)}")
+
+    rng = random.Random(seed)
+    popularity = list(itertools.accumulate((k + 1) ** -prefix_skew for k in range(num_prefixes)))
+
+    def length(mean: int) -> int:
+        return max(1, round(mean * rng.lognormvariate(-(length_spread**2) / 2, length_spread)))
+
+    arrivals, time = [], 0.0
+    for priority in rng.choices(list(mix), list(mix.values()), k=num_requests):
+        blocks = tuple(rng.choices(range(num_prefixes), cum_weights=popularity)) if num_prefixes else ()
+        num_prompt = len(blocks) * prefix_tokens + length(prompt_tokens)
+        arrivals.append(
+            Arrival(time, num_prompt, length(output_tokens), priority, blocks=blocks, block_size=prefix_tokens)
+        )
+        time += rng.gammavariate(burstiness, 1 / burstiness) / request_rate
+    return arrivals

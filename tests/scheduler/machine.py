@@ -1,0 +1,174 @@
+"""Everything that a caller can do to a router, as a Hypothesis state machine and as a seeded random walk."""
+
+import random
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from tests.scheduler.world import World
+
+
+def shortest_first(request):
+    return request.max_tokens // 2, str(len(request.prompt_token_ids) % 2)
+
+
+WORLDS = {
+    "num_ranks": [1, 2, 2, 3, 4, 1],
+    "num_pages": [4, 3, 6, 9, 16],
+    "page_size": [2, 1, 4],
+    "max_num_seqs": [2, 1, 3, 5],
+    "spare_tokens": [30, 0, 1, 4, 9],
+    "policy": ["priority", "fcfs", "aging", "deadline", shortest_first],
+    "headroom_pages": [0, 0, 1, 2],
+    "cache": [(True, 0), (True, 0), (True, 2), (True, 8), (False, 0)],
+    "max_background_prefill_tokens": [None, 1, 3],
+}
+REQUESTS = {
+    "stem": [0, 0, 1, 2],
+    "stem_length": [0, 2, 4, 5, 8],
+    "tail": [(), (0,), (1,), (2, 1), (1, 1, 0), (2, 0, 0, 1, 2)],
+    "max_tokens": [4, 0, 1, 2, 7, 12],
+    "priority": [0, 0, -1, 1, 2],
+    "deadline": [None, 1, 4, 20],
+    "stop_token_ids": [(), (), (), (1,)],
+    "cache_salt": [None, None, None, "a", ""],
+    "dp_rank": [None, 0, 0, 1, 2, 3, None],
+    "dp_relax": [True, False, None, False],
+    "skip_reading_prefix_cache": [False] * 7 + [True],
+}
+
+
+def one_of_each(choices):
+    return st.fixed_dictionaries({name: st.sampled_from(values) for name, values in choices.items()})
+
+
+class Driver:
+    """Turns any choice of values into a legal call."""
+
+    def __init__(self, spare_tokens, cache, **options):
+        self.world = World(
+            max_num_batched_tokens=options["max_num_seqs"] + spare_tokens,
+            enable_prefix_caching=cache[0],
+            num_host_pages=cache[1],
+            aging_seconds=3,
+            default_deadline_seconds=6,
+            **options,
+        )
+
+    def add(self, stem, stem_length, tail, max_tokens, priority, deadline, dp_rank, **options):
+        world, config = self.world, self.world.config
+        capacity, now = config.num_pages * config.page_size, world.num_planned
+        prompt = [stem] * stem_length + list(tail) or [stem]
+        del prompt[capacity:]
+        world.add(
+            next(str(n) for n in range(len(world.live) + 1) if str(n) not in world.live),  # reuses ids
+            prompt,
+            min(max_tokens, capacity + 1 - len(prompt)),
+            priority=0 if config.policy == "fcfs" else priority,
+            arrival_time=now,
+            deadline=deadline and now + deadline,
+            dp_rank=dp_rank and dp_rank % world.router.num_ranks,
+            **options,
+        )
+
+    def step(self, overlap):
+        """Plans a step. With `overlap` the previous one is still in flight, and both stay so."""
+        in_flight = self.world.in_flight
+        has_drafts = any(item.num_samples > 1 for plans, _ in in_flight for item in _items(plans))
+        while len(in_flight) > (overlap and not has_drafts):
+            self.world.commit()
+        self.world.schedule()
+
+    def commit(self):
+        if self.world.in_flight:
+            self.world.commit()
+
+    def speculate(self, num_drafts, num_right):
+        while self.world.in_flight:
+            self.world.commit()
+        self.world.schedule(dict.fromkeys(self.world.live, (num_drafts, num_right)))
+
+
+def _items(plans):
+    return [item for plan in plans for item in plan.scheduled]
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    driver = None
+
+    @initialize(options=one_of_each(WORLDS))
+    def create(self, options):
+        self.driver = Driver(**options)
+
+    @rule(requests=st.lists(one_of_each(REQUESTS), min_size=1, max_size=3))
+    def add(self, requests):
+        for request in requests:
+            self.driver.add(**request)
+
+    @rule(overlap=st.booleans(), count=st.integers(1, 3))
+    def step(self, overlap, count):
+        for _ in range(count):
+            self.driver.step(overlap)
+
+    @rule()
+    def commit(self):
+        self.driver.commit()
+
+    @rule(num_drafts=st.integers(1, 5), num_right=st.integers(0, 5))
+    def speculate(self, num_drafts, num_right):
+        self.driver.speculate(num_drafts, num_right)
+
+    @rule(number=st.integers(0, 5))
+    def abort(self, number):
+        self.driver.world.abort(str(number))
+
+    @rule(action=st.sampled_from([World.reset_prefix_cache, World.swap_weights]))
+    def invalidate(self, action):
+        action(self.driver.world)
+
+    @rule(overlap=st.booleans())
+    def drain(self, overlap):
+        self.driver.step(overlap=False)
+        self.driver.commit()
+        self.driver.world.drain(overlap)
+
+
+def run_machine(max_examples, shrink=True):
+    phases = [hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrink
+    settings = hypothesis.settings(
+        max_examples=max_examples,
+        stateful_step_count=25,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    run_state_machine_as_test(SchedulerMachine, settings=settings)
+
+
+def random_walk(seed):
+    """The same moves with even odds and no shrinking, which reaches rare states sooner."""
+    rng = random.Random(seed)
+
+    def pick(choices):
+        return {name: rng.choice(values) for name, values in choices.items()}
+
+    driver = Driver(**pick(WORLDS))
+    world = driver.world
+    moves = {
+        lambda: len(world.live) < 12 and driver.add(**pick(REQUESTS)): 30,
+        lambda: driver.step(overlap=rng.random() < 0.7): 40,
+        driver.commit: 10,
+        lambda: driver.speculate(rng.randint(1, 5), rng.randint(0, 5)): 8,
+        lambda: world.abort(str(rng.randrange(6))): 5,
+        world.reset_prefix_cache: 1,
+        world.swap_weights: 1,
+    }
+    for move in rng.choices(list(moves), list(moves.values()), k=80):
+        move()
+    driver.step(overlap=False)
+    driver.commit()
+    world.drain(overlap=rng.random() < 0.5)
