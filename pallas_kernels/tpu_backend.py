@@ -77,7 +77,7 @@ def attend(
     padding = ((0, -num_tokens % tiling.tokens), (0, 0), (0, 0))
     q, k, v = (jnp.pad(x, padding) for x in (q, k, v))
 
-    # The query heads of a KV head become the rows of one matrix. The zeros that pad q cancel the lanes past K.
+    # The query heads of a KV head become the rows of one matrix. q's zero padding cancels the lanes past K.
     grouped = q.reshape(len(q), cache.num_kv_heads, -1, head_dim).swapaxes(0, 1)
     rows = _pad_lanes(grouped.reshape(cache.num_kv_heads, -1, head_dim))
     strip = cache.buffers[0].shape[2]
@@ -131,7 +131,7 @@ def _call_kernel(
     cache_specs = tuple(pl.BlockSpec(memory_space=pl.ANY) for _ in cache.buffers)
     scratch = (
         Softmax(*(pltpu.VMEM((heads, rows, width), jnp.float32) for width in (LANES, LANES, lanes))),
-        pltpu.VMEM((2 * heads, 1, tiling.max_kv), jnp.float32) if cache.dtype == jnp.int8 else None,
+        pltpu.VMEM((2, heads, 1, tiling.max_kv), jnp.float32) if cache.dtype == jnp.int8 else None,
         tuple(pltpu.VMEM((NUM_SLOTS, tiling.max_kv // strip, *x.shape[2:]), x.dtype) for x in cache.buffers),
         pltpu.SemaphoreType.DMA((NUM_SLOTS,)),
         pltpu.SemaphoreType.DMA((NUM_SLOTS,)),
@@ -155,8 +155,11 @@ def _call_kernel(
             scratch_shapes=scratch,
         ),
         input_output_aliases={first_buffer + i: 1 + i for i in range(len(cache.buffers))},
+        # The mover clamps page ids, the only indices that a caller can get wrong.
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("arbitrary",), vmem_limit_bytes=tiling.vmem_limit_bytes
+            dimension_semantics=("arbitrary",),
+            vmem_limit_bytes=tiling.vmem_limit_bytes,
+            disable_bounds_checks=True,
         ),
         cost_estimate=_cost_estimate(q, new, cache, batch, options),
         interpret=options.interpret,
@@ -202,7 +205,7 @@ def _cost_estimate(
 
 
 def _token_rows(k: jax.Array, v: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
-    """[..., kv_heads, head_dim] -> values [..., kv_heads * width] and, for int8, scales [..., kv_heads * 2]."""
+    """[..., kv_heads, head_dim] -> values [..., kv_heads * width], and int8's scales [..., kv_heads * 2]."""
     *tokens, _, head_dim = k.shape
     scales = None
     if dtype == jnp.int8:

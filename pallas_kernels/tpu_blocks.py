@@ -16,6 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pagejax.pallas_kernels.tpu_tiling import LANES
 
+_PAGES_PER_TURN = 4  # of a DMA loop, whose branch costs as much as starting a DMA
+
 Ref = Any  # Pallas has no one public type for a reference and its views
 
 
@@ -33,8 +35,13 @@ def repeat(start: jax.Array | int, stop: jax.Array | int, body: Callable[[jax.Ar
     lax.fori_loop(start, stop, lambda index, _: body(index), None)
 
 
-def ceil_div(size: jax.Array, divisor: int) -> jax.Array:
-    return lax.div(size + (divisor - 1), divisor)
+def _div(x: jax.Array, power_of_two: int) -> jax.Array:
+    """`x // power_of_two` in one instruction, where a signed division takes a dozen."""
+    return x >> (power_of_two.bit_length() - 1)
+
+
+def _mod(x: jax.Array, power_of_two: int) -> jax.Array:
+    return x & (power_of_two - 1)
 
 
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -64,20 +71,20 @@ class BlockMover:
 
     def start_fetch(self, block: Block) -> None:
         self.finish_writes(block.slot)
-        first_entry = block.seq * self.max_pages + lax.div(block.start, self.page_size)
+        first_page, strips = _div(block.start, self.page_size), self.page_size // self.strip
 
-        def start(index: jax.Array) -> None:
-            for copy in self._page_copies(self.page_table[first_entry + index], block.slot, index):
-                copy.start()
+        def start(first: jax.Array, count: int) -> None:
+            for index in (first + i for i in range(count)):
+                page = self._page(block.seq, first_page + index)
+                for hbm, vmem in zip(self.cache, self.slots, strict=True):
+                    target = vmem.at[block.slot, pl.ds(index * strips, strips)]
+                    pltpu.make_async_copy(hbm.at[page], target, self.fetched.at[block.slot]).start()
 
-        repeat(0, ceil_div(block.end - block.start, self.page_size), start)
+        self._for_pages(block, start)
 
     def finish_fetch(self, block: Block) -> None:
-        def wait(_: jax.Array) -> None:
-            for copy in self._page_copies(0, block.slot, 0):  # a wait needs only the size
-                copy.wait()
-
-        repeat(0, ceil_div(block.end - block.start, self.page_size), wait)
+        strips = self.page_size // self.strip
+        self._for_pages(block, lambda _, count: self._wait(self.fetched.at[block.slot], count * strips))
 
     def start_writes(self, block: Block, first_new: jax.Array, origin: jax.Array) -> None:
         """Puts the positions from `first_new` on into the fetched block, and sends their strips to the cache.
@@ -85,31 +92,31 @@ class BlockMover:
         Token `i` of the tile has position `origin + i`.
         """
         strip = self.strip
-        first = lax.div(jnp.maximum(first_new - block.start, 0), strip)
-        stop = jnp.where(first_new < block.end, ceil_div(block.end - block.start, strip), first)
+        first = _div(jnp.maximum(first_new - block.start, 0), strip)
+        stop = jnp.where(first_new < block.end, _div(block.end - block.start + strip - 1, strip), first)
 
         def write(index: jax.Array) -> None:
             start = block.start + index * strip
             self._merge(block.slot, index, start - origin, first_new - start, block.end - start)
-            page = self.page_table[block.seq * self.max_pages + lax.div(start, self.page_size)]
-            within = lax.div(lax.rem(start, self.page_size), strip)
-            for copy in self._strip_copies(block.slot, index, page, within):
-                copy.start()
+            page = self._page(block.seq, _div(start, self.page_size))
+            within = _div(_mod(start, self.page_size), strip)
+            for hbm, vmem in zip(self.cache, self.slots, strict=True):
+                source = vmem.at[block.slot, index]
+                pltpu.make_async_copy(source, hbm.at[page, within], self.written.at[block.slot]).start()
 
         repeat(first, stop, write)
         self.num_writes[block.slot] = stop - first
 
     def finish_writes(self, slot: jax.Array) -> None:
-        def wait(_: jax.Array) -> None:
-            for copy in self._strip_copies(slot, 0, 0, 0):
-                copy.wait()
-
-        repeat(0, self.num_writes[slot], wait)
+        repeat(0, self.num_writes[slot], lambda _: self._wait(self.written.at[slot], 1))
         self.num_writes[slot] = 0
 
-    def load(self, slot: jax.Array, size: int, lanes: Any, dtype: jnp.dtype) -> jax.Array:
-        """These lanes of the first `size` tokens in a slot: [size, lanes]."""
-        strips = self.slots[0][slot, : size // self.strip, :, lanes]
+    def load(
+        self, slot: jax.Array, size: int, lane: jax.Array | int, lanes: int, dtype: jnp.dtype
+    ) -> jax.Array:
+        """The lanes from `lane` on of the first `size` tokens in a slot: [size, lanes]."""
+        lane = lane if isinstance(lane, int) else pl.multiple_of(lane, LANES)
+        strips = self.slots[0][slot, : size // self.strip, :, pl.ds(lane, lanes)]
         return strips.astype(dtype).reshape(size, -1)  # type: ignore[no-any-return]
 
     def load_scales(self, slot: jax.Array, size: int, column: int) -> jax.Array:
@@ -119,8 +126,8 @@ class BlockMover:
         scales = self.slots[1][slot, : size // strip, 0, pl.ds(register * LANES, LANES)]
         # Repeat each strip's scales along its row, then keep from each row the lanes of its own tokens.
         lane, row = iota(scales.shape, 1), iota(scales.shape, 0)
-        scales = jnp.take_along_axis(scales, offset + lane % strip, axis=1, mode="promise_in_bounds")
-        scales = jnp.where(lax.div(lane, strip) == row % count, scales, 0)
+        scales = jnp.take_along_axis(scales, offset + _mod(lane, strip), axis=1, mode="promise_in_bounds")
+        scales = jnp.where(_div(lane, strip) == _mod(row, count), scales, 0)
         rows = [scales[first : first + count].sum(0, keepdims=True) for first in range(0, len(scales), count)]
         return jnp.concatenate(rows, axis=1)
 
@@ -135,30 +142,30 @@ class BlockMover:
         )
         if len(self.slots) > 1:
             scales = self.slots[1].at[slot, index]
-            owner = iota(scales.shape, 1) % self.strip
+            owner = _mod(iota(scales.shape, 1), self.strip)
             new = jnp.where(owner == row, self._new_strip(self.new[1], token), 0).sum(0, keepdims=True)
             scales[...] = jnp.where((low <= owner) & (owner < high), new, scales[...])
 
     def _new_strip(self, new: Ref, token: jax.Array) -> jax.Array:
         """A strip of the tile from any `token` on, in float32, which the chip can rotate by single rows."""
-        first, shift = token // self.strip, token % self.strip
+        first, shift = _div(token, self.strip), _mod(token, self.strip)
         head, tail = (new[jnp.clip(first + i, 0, new.shape[0] - 1)].astype(jnp.float32) for i in range(2))
         rows = jnp.where(iota((self.strip, 1), 0) >= shift, head, tail)
-        return pltpu.roll(rows, (self.strip - shift) % self.strip, axis=0)
+        return pltpu.roll(rows, _mod(-shift, self.strip), axis=0)
 
-    def _page_copies(self, page: jax.Array | int, slot: jax.Array, index: jax.Array | int) -> list[Any]:
-        count = self.page_size // self.strip
-        return [
-            pltpu.make_async_copy(
-                hbm.at[page], vmem.at[slot, pl.ds(index * count, count)], self.fetched.at[slot]
-            )
-            for hbm, vmem in zip(self.cache, self.slots, strict=True)
-        ]
+    def _page(self, seq: jax.Array, index: jax.Array) -> jax.Array:
+        """Clamped, which keeps every DMA inside the cache for far less than the chip's own checks cost."""
+        return jnp.clip(self.page_table[seq * self.max_pages + index], 0, self.cache[0].shape[0] - 1)
 
-    def _strip_copies(
-        self, slot: jax.Array, index: jax.Array | int, page: jax.Array | int, within: jax.Array | int
-    ) -> list[Any]:
-        return [
-            pltpu.make_async_copy(vmem.at[slot, index], hbm.at[page, within], self.written.at[slot])
-            for hbm, vmem in zip(self.cache, self.slots, strict=True)
-        ]
+    def _for_pages(self, block: Block, body: Callable[[jax.Array, int], None]) -> None:
+        """Calls `body(first, count)` for runs of pages that together make up the block."""
+        num_pages = _div(block.end - block.start + self.page_size - 1, self.page_size)
+        count = _PAGES_PER_TURN if self.slots[0].shape[1] >= _PAGES_PER_TURN * self.cache[0].shape[1] else 1
+        repeat(0, _div(num_pages, count), lambda turn: body(turn * count, count))
+        repeat(num_pages - _mod(num_pages, count), num_pages, lambda index: body(index, 1))
+
+    def _wait(self, semaphore: Ref, num_strips: int) -> None:
+        """A semaphore counts bytes, so any copy of the right size can stand for those that were started."""
+        for vmem in self.slots:
+            strips = vmem.at[0, pl.ds(0, num_strips)]
+            pltpu.make_async_copy(strips, strips, semaphore).wait()

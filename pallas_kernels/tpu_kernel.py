@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from pagejax.pallas_kernels.options import AttentionOptions
-from pagejax.pallas_kernels.tpu_blocks import Block, BlockMover, Ref, ceil_div, iota, repeat
+from pagejax.pallas_kernels.tpu_blocks import Block, BlockMover, Ref, iota, repeat
 from pagejax.pallas_kernels.tpu_tiling import LANES, NUM_SLOTS, SUBLANES, Tiling, Window
 
 _LOG2_E = math.log2(math.e)
@@ -24,7 +25,7 @@ _MAX_DECODE_WINDOWS = 3  # a few draft tokens are cheaper in decode windows than
 
 
 class Segments(NamedTuple):
-    """The runs of tokens that share a sequence and a tile, in order. Arrays outside the kernel, SMEM inside."""
+    """The runs of tokens that share a sequence and a tile, in order. They reach the kernel in SMEM."""
 
     tile_starts: Ref  # [tiles + 1]: tile t has the segments tile_starts[t]:tile_starts[t + 1]
     seq: Ref  # [max_segments], as are the rest
@@ -49,7 +50,7 @@ class TileKernel:
     out: Ref  # likewise
     segments: Segments
     softmax: Softmax
-    scales: Ref | None  # VMEM [2 * kv_heads, 1, max_kv]: of K and V in the current block of an int8 cache
+    scales: Ref | None  # VMEM [2, kv_heads, 1, max_kv]: of K and V in the current block of an int8 cache
     mover: BlockMover
     tiling: Tiling
     options: AttentionOptions
@@ -109,83 +110,90 @@ class TileKernel:
         origin = self.segments.origin[segment]
         self.mover.start_writes(block, origin + self.segments.start[segment], origin)
         attend = functools.partial(self._attend_block, segment, block)
-        # A decode's products are tiny: with the heads unrolled, one's latency hides behind the others.
-        decode = functools.partial(attend, self.tiling.decode, unroll_heads=True)
+        decode = functools.partial(attend, self.tiling.decode)
         if self.tiling.prefill is None:
             decode()
         else:
-            prefill = functools.partial(attend, self.tiling.prefill, unroll_heads=False)
-            lax.cond(self._is_decode(segment), decode, prefill)
+            lax.cond(self._is_decode(segment), decode, functools.partial(attend, self.tiling.prefill))
 
-    def _attend_block(self, segment: jax.Array, block: Block, window: Window, *, unroll_heads: bool) -> None:
+    def _attend_block(self, segment: jax.Array, block: Block, window: Window) -> None:
         """Covers with windows those rows of the segment that see any of the block."""
         origin = self.segments.origin[segment]
-        start, end = (
-            jnp.maximum(self.segments.start[segment], block.start - origin),
-            self.segments.end[segment],
-        )
+        start = jnp.maximum(self.segments.start[segment], block.start - origin)
+        end = self.segments.end[segment]
         if self.options.sliding_window is not None:
             end = jnp.minimum(end, block.end - origin + self.options.sliding_window - 1)
         low, high = start * self.group, end * self.group
-        aligned = low - lax.rem(low, SUBLANES)
+        aligned = low & -SUBLANES
 
         if self.scales is not None:
             for column in range(2 * self.num_heads):
-                self.scales[column, :, : window.kv] = self.mover.load_scales(block.slot, window.kv, column)
+                row = self.mover.load_scales(block.slot, window.kv, column)
+                self.scales[column % 2, column // 2, :, : window.kv] = row
 
-        def attend_window(index: jax.Array) -> None:
+        def attend_rows(index: jax.Array) -> None:
             wanted = aligned + index * window.rows
             first = pl.multiple_of(jnp.minimum(wanted, self.q.shape[1] - window.rows), SUBLANES)
             row = first + iota((window.rows, LANES), 0)
             is_own = (jnp.maximum(low, wanted) <= row) & (row < high)
-            attend = functools.partial(self._attend_head, block, origin, window, first, is_own)
-            lax.fori_loop(0, self.num_heads, lambda head, _: attend(head), None, unroll=unroll_heads)
+            attend = functools.partial(self._attend_window, block, origin, window, first, is_own)
+            if window.heads == self.num_heads:
+                attend(0)
+            else:
+                repeat(0, self.num_heads // window.heads, lambda turn: attend(turn * window.heads))
 
-        repeat(0, ceil_div(high - aligned, window.rows), attend_window)
+        repeat(0, lax.div(high - aligned + window.rows - 1, window.rows), attend_rows)
 
-    def _attend_head(
+    def _attend_window(
         self,
         block: Block,
         origin: jax.Array,
         window: Window,
-        first: jax.Array,
-        is_own: jax.Array,
-        head: jax.Array,
+        first_row: jax.Array,
+        is_own: jax.Array,  # [rows, 128]: the other rows are another window's or sequence's
+        first_head: jax.Array | int,
     ) -> None:
-        """One step of the online softmax for the window of rows from `first` on. Only its own rows change."""
-        rows, lanes = pl.ds(first, window.rows), self.q.shape[2]
-        width = self.mover.slots[0].shape[-1] // self.num_heads
-        dtype = jnp.promote_types(self.q.dtype, self.mover.slots[0].dtype)
-        k, v = (
-            self.mover.load(
-                block.slot, window.kv, pl.ds(pl.multiple_of(head * width + lane, LANES), lanes), dtype
-            )
-            for lane in (0, width - lanes)
-        )
-        scores = _dot(self.q[head, rows].astype(dtype), k, contract=1)
+        """One step of the online softmax, for the window's own rows."""
+        heads, rows = pl.ds(first_head, window.heads), pl.ds(first_row, window.rows)
+        lanes = self.q.shape[2]
+        k, v = self._load_kv(block, window, first_head)
+        scores = _dot("hqd,hkd->hqk", self.q[heads, rows].astype(k.dtype), k)
         if self.scales is not None:
-            scores *= self.scales[2 * head, :, : window.kv]
-        scores = jnp.where(self._is_visible(block, origin, window, first), self._logits(scores), -jnp.inf)
+            scores *= self.scales[0, heads, :, : window.kv]
+        scores = jnp.where(self._is_visible(block, origin, window, first_row), self._logits(scores), -jnp.inf)
 
-        old_max, old_sum, old_weighted = (ref[head, rows] for ref in self.softmax)
-        new_max = jnp.maximum(old_max, scores.max(1, keepdims=True))
+        old_max, old_sum, old_weighted = (ref[heads, rows] for ref in self.softmax)
+        new_max = jnp.maximum(old_max, scores.max(2, keepdims=True))
         weights = jnp.exp2(scores - _widen(new_max, window.kv))
         decay = jnp.exp2(old_max - new_max)
-        new_sum = decay * old_sum + weights.sum(1, keepdims=True)
+        new_sum = decay * old_sum + weights.sum(2, keepdims=True)
 
         # Past the block's end lies anything, and a weight of zero does not cancel a NaN.
         length = block.end - block.start
         if self.scales is None:
-            v = jnp.where(iota(v.shape, 0) < length, v, 0)
+            v = _zero_rows_from(length, v)
         else:
-            weights *= jnp.where(
-                iota((1, window.kv), 1) < length, self.scales[2 * head + 1, :, : window.kv], 0
-            )
-        new_weighted = _widen(decay, lanes) * old_weighted + _dot(weights.astype(dtype), v, contract=0)
+            weights *= jnp.where(iota((1, window.kv), 1) < length, self.scales[1, heads, :, : window.kv], 0)
+        new_weighted = _widen(decay, lanes) * old_weighted + _dot("hqk,hkd->hqd", weights.astype(v.dtype), v)
 
-        self.softmax.max[head, rows] = jnp.where(is_own, new_max, old_max)
-        self.softmax.sum[head, rows] = jnp.where(is_own, new_sum, old_sum)
-        self.softmax.weighted[head, rows] = jnp.where(_widen(is_own, lanes), new_weighted, old_weighted)
+        self.softmax.max[heads, rows] = jnp.where(is_own, new_max, old_max)
+        self.softmax.sum[heads, rows] = jnp.where(is_own, new_sum, old_sum)
+        self.softmax.weighted[heads, rows] = jnp.where(_widen(is_own, lanes), new_weighted, old_weighted)
+
+    def _load_kv(
+        self, block: Block, window: Window, first_head: jax.Array | int
+    ) -> tuple[jax.Array, jax.Array]:
+        """K and V, each [heads, kv, lanes]: the first and the last lanes of each head."""
+        values, lanes = self.mover.slots[0], self.q.shape[2]
+        width, dtype = values.shape[-1] // self.num_heads, jnp.promote_types(self.q.dtype, values.dtype)
+
+        def load(offset: int) -> jax.Array:
+            starts = ((first_head + i) * width + offset for i in range(window.heads))
+            return jnp.stack(
+                [self.mover.load(block.slot, window.kv, start, lanes, dtype) for start in starts]
+            )
+
+        return load(0), load(width - lanes)
 
     def _logits(self, scores: jax.Array) -> jax.Array:
         scale, cap = self.options.scale, self.options.soft_cap
@@ -214,12 +222,18 @@ class TileKernel:
         )
 
 
-def _dot(a: jax.Array, b: jax.Array, *, contract: int) -> jax.Array:
-    """`a @ b` or `a @ b.T` in float32. Without the precision the MXU would round float32 inputs to bfloat16."""
+def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Without the precision, the MXU would round float32 inputs to bfloat16."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return lax.dot_general(a, b, (((1,), (contract,)), ((), ())), precision, jnp.float32)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _widen(x: jax.Array, lanes: int) -> jax.Array:
-    """[rows, 128] -> [rows, lanes], by using the same registers again."""
-    return jnp.tile(x, (1, lanes // LANES))
+    """[..., 128] -> [..., lanes], by using the same registers again."""
+    return jnp.concatenate([x] * (lanes // LANES), axis=-1)
+
+
+def _zero_rows_from(first: jax.Array, x: jax.Array) -> jax.Array:
+    """On the bits, since a select on bfloat16 costs several instructions a register."""
+    mask = jnp.where(iota(x.shape[1:], 0) < first, -1, 0).astype(f"int{8 * x.dtype.itemsize}")
+    return pltpu.bitcast(pltpu.bitcast(x, jnp.int32) & pltpu.bitcast(mask, jnp.int32), x.dtype)

@@ -37,8 +37,9 @@ _TARGETS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Window:
-    """One matrix of scores: this many query rows against this many cached tokens."""
+    """The scores of one step of the softmax: for this many KV heads, query rows against cached tokens."""
 
+    heads: int
     rows: int
     kv: int
 
@@ -60,7 +61,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def choose_tiling(q: jax.Array, cache: KVCache, max_context: int, options: AttentionOptions) -> Tiling:
-    """The caller's block sizes where given, else the chip's targets; both rounded to what the chip can tile."""
+    """The caller's block sizes where given, else the chip's targets; both rounded to what it can tile."""
     generation = pltpu.get_tpu_info().generation if pltpu.is_tpu_device() else 0
     targets, hints = _TARGETS.get(generation, _Targets()), options.block_sizes
     num_tokens, q_heads, head_dim = q.shape
@@ -89,11 +90,12 @@ def choose_tiling(q: jax.Array, cache: KVCache, max_context: int, options: Atten
 
     # A group that does not divide the sublanes can straddle two registers.
     decode_rows = round_up(group, SUBLANES) + (SUBLANES if SUBLANES % group and group % SUBLANES else 0)
-    prefill = Window(rows=min(targets.prefill_rows, tokens * group), kv=prefill_kv)
+    prefill = Window(heads=1, rows=min(targets.prefill_rows, tokens * group), kv=prefill_kv)
     temporaries = 4 * _MIB + 16 * prefill.rows * prefill.kv + 4 * decode_kv * cache.buffers[0].shape[-1]
     return Tiling(
         tokens=tokens,
-        decode=Window(rows=decode_rows, kv=decode_kv),
+        # A decode's products are tiny: with all heads at once, the latency of one hides behind the others.
+        decode=Window(heads=cache.num_kv_heads, rows=decode_rows, kv=decode_kv),
         prefill=None if options.decode_only else prefill,
         vmem_limit_bytes=block_bytes + tokens * token_bytes + temporaries,
     )
