@@ -20,11 +20,7 @@ class Detokenizer:
         self._held = ""
         self._pending: list[int] = []  # tokens that have given no text yet
         self._backend, self._params = tokenizer.backend, params
-        # The prompt's end decides whether the first token keeps its leading space.
-        context = list(prompt_token_ids[-_CONTEXT_TOKENS:])
-        if tokenizer.decode(context, params.skip_special_tokens).endswith("\ufffd"):
-            context = []
-        self._stream = DecodeStream(context, skip_special_tokens=params.skip_special_tokens)
+        self._stream = self._stream_after(list(prompt_token_ids[-_CONTEXT_TOKENS:]))
 
     def add(self, token_id: int, may_stop: bool) -> str | None:
         """Appends a token. Returns the stop string that it completes, if any."""
@@ -32,8 +28,7 @@ class Detokenizer:
             piece = self._stream.step(self._backend, token_id)
         except Exception:  # tokenizers has no narrower type for an invalid byte that rewrites earlier text
             self._pending.append(token_id)
-            piece = self._decode_pending()
-            self._stream = DecodeStream(skip_special_tokens=self._params.skip_special_tokens)
+            piece, self._stream = self._decode(self._pending), self._stream_after(self._pending)
         if piece is None:
             self._pending.append(token_id)
             return None
@@ -46,13 +41,18 @@ class Detokenizer:
 
     def flush(self) -> str | None:
         """Ends the text with all that was held back. Returns a stop string that this reveals."""
-        stop = self._release(self._decode_pending(), may_stop=True) if self._pending else None
+        stop = self._release(self._decode(self._pending), may_stop=True) if self._pending else None
         self.text += self._held
         self._held, self._pending = "", []
         return stop
 
-    def _decode_pending(self) -> str:
-        return str(self._backend.decode(self._pending, skip_special_tokens=self._params.skip_special_tokens))
+    def _stream_after(self, context: list[int]) -> DecodeStream:
+        """The context decides whether the next token keeps its leading space."""
+        is_whole = not self._decode(context).endswith("\ufffd")
+        return DecodeStream(context if is_whole else [], skip_special_tokens=self._params.skip_special_tokens)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=self._params.skip_special_tokens))
 
     def _release(self, piece: str, may_stop: bool) -> str | None:
         held, stops = self._held + piece, self._params.stop_strings

@@ -39,7 +39,7 @@ class Scores(NamedTuple):
 
 def greedy(logits: jax.Array) -> jax.Array:
     """The likeliest token of each row. Reducing by blocks keeps the slow, indexed reductions short."""
-    blocks = _blocks(logits)
+    blocks = _blocks(jnp.where(jnp.isnan(logits), jnp.inf, logits))  # a vectorised max may skip a NaN
     maxima = blocks.max(-1)
     block = maxima.argmax(-1)
     token = block * _BLOCK + _take(blocks, block).argmax(-1)
@@ -87,7 +87,9 @@ def truncate(logits: jax.Array, rows: jax.Array, by_count: jax.Array) -> jax.Arr
 
     cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros(len(logits), jnp.int32))
     applies = jnp.where(by_count, c.top_k > 0, c.top_p < 1)
-    return jnp.where(applies[:, None] & (distances > cut[:, None]), -jnp.inf, logits)
+    # Compared as floats, so that a NaN stays and fails its row.
+    is_beyond = -scaled > jax.lax.bitcast_convert_type(cut, jnp.float32)[:, None]
+    return jnp.where(applies[:, None] & is_beyond, -jnp.inf, logits)
 
 
 def draw(logits: jax.Array, rows: jax.Array, last_tokens: jax.Array) -> tuple[jax.Array, jax.Array]:

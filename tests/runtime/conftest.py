@@ -1,0 +1,63 @@
+import jax
+import pytest
+
+from pagejax.models import load_model
+from tests.models.tiny import write_tiny_checkpoint
+from tests.runtime.support import small_llm
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def dense(folder):
+    return load_model(folder)
+
+
+@pytest.fixture(scope="session")
+def _llm(folder):
+    return small_llm(folder, num_pages=128)
+
+
+@pytest.fixture
+def llm(_llm):
+    """Ample pages. It is shared, since compiling is most of a test's time."""
+    yield from _shared(_llm)
+
+
+@pytest.fixture(scope="session")
+def _tight(folder):
+    return small_llm(folder, num_pages=12)
+
+
+@pytest.fixture
+def tight(_tight):
+    """48 tokens of cache, so that a few requests preempt each other."""
+    yield from _shared(_tight)
+
+
+@pytest.fixture(scope="session")
+def _two_ranks(folder):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    return small_llm(folder, num_pages=32, data_parallel_size=2)
+
+
+@pytest.fixture
+def two_ranks(_two_ranks):
+    yield from _shared(_two_ranks)
+
+
+@pytest.fixture(scope="session")
+def compilation_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("compiled")
+
+
+def _shared(llm):
+    llm.engine.reset()
+    llm.engine.step()
+    yield llm
+    assert not llm.engine.has_unfinished_requests()
+    assert all(rank.num_held_pages == 0 for rank in llm.engine.stats().ranks)
