@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, Self, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -115,7 +116,18 @@ class CausalLM(nnx.Module):
         mask = None if attention_mask is None else jnp.asarray(attention_mask, bool)
         if mask is not None and mask.shape != ids.shape:
             raise ValueError(f"attention_mask has the shape {mask.shape}, but token_ids has {ids.shape}.")
-        logits, hidden = _dense_forward(*nnx.split(self.with_layout(Layout())), ids, mask)
+        if isinstance(token_ids, np.ndarray) and not isinstance(attention_mask, jax.Array):
+            live = token_ids if attention_mask is None else token_ids[np.asarray(attention_mask, bool)]
+            if (outside := live[(live < 0) | (live >= self.shape.vocab_size)]).size:
+                raise ValueError(
+                    f"Token id {outside[0]} is outside the vocabulary of {self.shape.vocab_size}."
+                )
+        graph, state = nnx.split(self.with_layout(Layout()))
+        # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
+        is_float32 = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(state))
+        precision = jax.default_matmul_precision.value or ("highest" if is_float32 else None)
+        with jax.default_matmul_precision(precision):
+            logits, hidden = _dense_forward(graph, state, ids, mask)
         return (logits, hidden) if return_hidden_states else logits
 
 

@@ -3,16 +3,17 @@
 Orbax is imported only when one of them is touched, because importing it takes seconds.
 """
 
+import contextlib
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from flax import traverse_util
 from jax.experimental import multihost_utils
 
 from pagejax.models.causal_lm import CausalLM, Params, check_shapes, weight_shapes
@@ -139,26 +140,31 @@ def orbax_loader(folder: Path, module: CausalLM) -> Loader:
     def load(targets: Targets, seed: int) -> dict[str, jax.Array]:
         import orbax.checkpoint as ocp
 
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            try:
-                saved = {
-                    tree: checkpointer.metadata(tree).item_metadata.tree for tree in _saved_trees(folder)
-                }
-            except Exception as error:
-                raise _damaged(folder, error) from error
-            tree, keys = _find_weights(folder, saved, weight_shapes(module))
-            wanted = traverse_util.unflatten_dict({keys[name]: target for name, target in targets.items()})
-            restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
-            try:
-                args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-                restored = dict(_leaves(checkpointer.restore(tree, args=args)))
-            except jax.errors.JaxRuntimeError:
-                raise  # the device is full; the files are fine
-            except Exception as error:
-                raise _damaged(folder, error) from error
+        with _reading(folder):
+            saved = {tree: ocp.PyTreeCheckpointHandler().metadata(tree).tree for tree in _saved_trees(folder)}
+        tree, keys = _find_weights(folder, saved, weight_shapes(module))
+        by_keys = {keys[name]: target for name, target in targets.items()}
+        wanted = jax.tree.map_with_path(
+            lambda path, _: by_keys.get(_keys(path), ocp.PLACEHOLDER), saved[tree]
+        )
+        args = ocp.args.PyTreeRestore(
+            wanted, restore_args=ocp.checkpoint_utils.construct_restore_args(wanted)
+        )
+        with _reading(folder), ocp.PyTreeCheckpointer() as checkpointer:
+            restored = _leaves(checkpointer.restore(tree, args=args))
         return {name: restored[keys[name]] for name in targets}
 
     return load
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError:
+        raise  # the device is full; the files are fine
+    except Exception as error:  # Orbax raises plain Exceptions
+        raise _damaged(folder, error) from error
 
 
 def _check_manifest(folder: Path) -> None:
@@ -185,16 +191,20 @@ def _find_weights(
     folder: Path, saved: dict[Path, Any], shapes: dict[str, tuple[int, ...]]
 ) -> tuple[Path, dict[str, Keys]]:
     """The saved tree that holds the weights, and the keys of each weight in it."""
-    leaves = {(tree, *keys): leaf for tree, content in saved.items() for keys, leaf in _leaves(content)}
-    # An nnx.State keeps each array under "value".
-    names = {keys: tuple(map(str, keys[1 : -1 if keys[-1] == "value" else None])) for keys in leaves}
+    leaves = {
+        (tree, *keys): leaf for tree, content in saved.items() for keys, leaf in _leaves(content).items()
+    }
     tops = {name.partition(".")[0] for name in shapes}
-    candidates: dict[Keys, dict[str, Keys]] = {}
-    for keys, parts in names.items():
-        for depth in (depth for depth, part in enumerate(parts) if part in tops):
-            candidates.setdefault(keys[: depth + 1], {})
-    for prefix, found in candidates.items():
-        found |= {".".join(names[k][len(prefix) - 1 :]): k for k in leaves if k[: len(prefix)] == prefix}
+    prefixes = {keys[:depth] for keys in leaves for depth in range(1, len(keys)) if keys[depth] in tops}
+
+    def name_of(keys: Keys) -> str:
+        name = ".".join(keys)
+        return name if name in shapes else name.removesuffix(".value")  # an nnx.State adds that key
+
+    candidates = {
+        prefix: {name_of(keys[len(prefix) :]): keys for keys in leaves if keys[: len(prefix)] == prefix}
+        for prefix in sorted(prefixes)
+    }
 
     # An optimiser's moments and a moving average have the same names and shapes as the weights.
     def rank(prefix: Keys) -> tuple[int, int, bool]:
@@ -211,8 +221,9 @@ def _find_weights(
     return ranked[0][0], {name: keys[1:] for name, keys in found.items()}
 
 
-def _leaves(tree: Any) -> list[tuple[Keys, Any]]:
-    def key(entry: Any) -> Any:
-        return str(entry.idx) if isinstance(entry, jax.tree_util.SequenceKey) else entry.key
+def _keys(path: jax.tree_util.KeyPath) -> Keys:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
-    return [(tuple(map(key, path)), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+def _leaves(tree: Any) -> dict[Keys, Any]:
+    return {_keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -39,10 +39,6 @@ class ModelSource:
     def shape(self) -> ModelShape:
         return self._module.shape
 
-    @property
-    def activation_width(self) -> int:
-        return self.shape.activation_width
-
     def bind(self, mesh: Mesh, dtype: DTypeLike, expert_parallel: bool = False) -> "BoundModel":
         """Lays the model out over a ("data", "tensor") mesh with Auto axes. Allocates nothing."""
         dtype = _checked_dtype(dtype)

@@ -5,6 +5,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
@@ -95,6 +96,7 @@ def trainer_saves(model):
     return {
         "bare": ocp.args.StandardSave(params),
         "train_state": ocp.args.StandardSave(state),
+        "pair": ocp.args.StandardSave((params, optax.adam(0.1).init(params))),
         "items": ocp.args.Composite(
             average=ocp.args.StandardSave(moments),
             model=ocp.args.StandardSave(nnx.state(model)),
@@ -111,7 +113,7 @@ def save_step(root, model, style):
     return root / "7"
 
 
-@pytest.mark.parametrize("style", ["bare", "train_state", "items"])
+@pytest.mark.parametrize("style", ["bare", "train_state", "pair", "items"])
 def test_a_trainers_step_folder(style, folder, tmp_path):
     model = load_model(folder)
     source = open_model(save_step(tmp_path / "run", model, style), config=folder)

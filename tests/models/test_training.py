@@ -62,6 +62,13 @@ def test_padding_on_the_left_changes_nothing(case_folder):
     assert_matches_transformers(model.logits(hidden[0, 5:]), "gpt2")
 
 
+def test_float32_means_full_precision_unless_the_caller_chose(case_folder):
+    model = load_model(case_folder("llama"))
+    assert "HIGHEST" in str(jax.make_jaxpr(lambda ids: model(ids))(BATCH))
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert "HIGHEST" not in str(jax.make_jaxpr(lambda ids: model(ids))(BATCH))
+
+
 def test_nnx_updates_show_in_params(case_folder):
     model = load_model(case_folder("llama"))
     before = model.params
@@ -77,6 +84,8 @@ def test_bad_arguments(case_folder):
         model(TOKEN_IDS)
     with pytest.raises(ValueError, match="513 tokens exceed"):
         model(np.zeros((1, 513), np.int32))
+    with pytest.raises(ValueError, match="Token id 512 is outside"):
+        model(np.array([[-1, 512]]), [[0, 1]])
     with pytest.raises(ValueError, match="attention_mask has the shape"):
         model(BATCH, np.ones(3))
     with pytest.raises(ValueError, match=r"lacks norm\.weight.*no place for norm\.scale"):
