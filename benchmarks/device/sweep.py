@@ -1,0 +1,158 @@
+"""Searches for the best block sizes of the device's backend, and can store the GPU's in its table."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.device.context import Context
+from benchmarks.device.timing import compile_all, median_seconds
+from benchmarks.device.workloads import (
+    DTYPE,
+    Attend,
+    Setup,
+    Workload,
+    is_interpreted,
+    make_caches,
+    make_setup,
+    measured_backend,
+)
+from pagejax.pallas_kernels import BlockSizes, KVCache, PagedBatch, paged_attention
+from pagejax.pallas_kernels.options import AttentionOptions
+
+Candidate = dict[str, int]
+
+_SWEEP_LAYERS = 8
+_MAX_DISAGREEMENT = 0.02  # between two tilings' bfloat16 outputs, relative to their norm
+# The cases of a kernel have the same shapes, so one program serves them all.
+_CASES = {"decode": ("decode_64x4096", "decode_ragged", "decode_64x512"), "prefill": ("prefill_4096",)}
+
+
+def _grid(**axes: Sequence[int]) -> list[Candidate]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _triton_candidates(kernel: str) -> list[Candidate]:
+    if kernel == "decode":
+        tiles = [(32, 1), (32, 2), (64, 2), (64, 4), (128, 4)]
+        return [
+            {"kv_tokens": kv, "num_warps": warps} | rest
+            for kv, warps in tiles
+            for rest in _grid(num_stages=(3, 5), programs=(512,))
+        ]
+    tiles3 = [(64, 64, 4), (128, 64, 8), (128, 128, 8)]
+    return [
+        {"rows": rows, "kv_tokens": kv, "num_warps": warps, "num_stages": stages}
+        for (rows, kv, warps), stages in itertools.product(tiles3, (3, 5))
+    ]
+
+
+def _triton_attend(kernel: str, candidate: Candidate, setup: Setup) -> Attend:
+    from pagejax.pallas_kernels import triton_backend
+
+    options = AttentionOptions(
+        scale=setup.head_dim**-0.5,
+        sliding_window=None,
+        soft_cap=None,
+        decode_only=kernel == "decode",
+        block_sizes=BlockSizes(),
+        interpret=is_interpreted(),
+    )
+
+    @jax.jit
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> Any:
+        out, buffers = triton_backend.attend(q, k, v, cache, batch, options, {kernel: candidate})
+        return out, dataclasses.replace(cache, buffers=buffers)
+
+    return attend
+
+
+def _search(
+    workloads: list[Workload],
+    caches: list[KVCache],
+    candidates: list[Candidate],
+    attend: Callable[[Candidate], Attend],
+) -> list[dict[str, Any]]:
+    """Each candidate that fits, with its time on each workload. The best geometric mean comes first."""
+    results, expected = [], None
+    for candidate, program in compile_all(lambda c: workloads[0].compile(attend(c), caches), candidates):
+        out = workloads[0].run(program, caches)[-1].astype(jnp.float32)
+        expected = out if expected is None else expected
+        if not jnp.linalg.norm(out - expected) <= _MAX_DISAGREEMENT * jnp.linalg.norm(expected):
+            raise ArithmeticError(f"{candidate} changes the result.")
+        seconds = [median_seconds(functools.partial(w.run, program, caches)) / len(w.qs) for w in workloads]
+        print(" ", candidate, *(f"{s * 1e6:.1f} us" for s in seconds))
+        results.append({"settings": candidate, "seconds": seconds})
+    return sorted(results, key=lambda result: statistics.geometric_mean(result["seconds"]))
+
+
+def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[dict[str, Any]]:
+    workloads = [Workload(setup, setup.cases[name]) for name in _CASES[kernel] if name in setup.cases]
+    if measured_backend() == "tpu":
+        sizes = (128, 256, 512, 1024, 2048)
+        candidates = (
+            _grid(decode_kv=sizes)
+            if kernel == "decode"
+            else _grid(prefill_q=(32, 64, 128, 256), prefill_kv=sizes[1:4])
+        )
+        return _search(
+            workloads,
+            caches,
+            candidates,
+            lambda c: functools.partial(
+                paged_attention, decode_only=kernel == "decode", block_sizes=BlockSizes(**c)
+            ),
+        )
+    attend = functools.partial(_triton_attend, kernel, setup=setup)
+    results = _search(workloads, caches, _triton_candidates(kernel)[: 1 if toy else None], attend)
+    if kernel == "decode" and not toy:
+        best = [result["settings"] for result in results[:2]]
+        results = _search(
+            workloads, caches, [c | {"programs": n} for c in best for n in (256, 512, 1024, 2048)], attend
+        )
+    return results
+
+
+def store(device: str, entries: dict[str, dict[str, Candidate]]) -> None:
+    from pagejax.pallas_kernels.triton_tuning import TABLE_PATH
+
+    table = json.loads(TABLE_PATH.read_text())
+    table[device] = table.get(device, {}) | entries
+    TABLE_PATH.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
+    print(f"Updated {TABLE_PATH}")
+
+
+def run(context: Context) -> dict[str, Any]:
+    from pagejax.pallas_kernels.triton_tuning import Shape
+
+    device, setup = context.describe_device(), make_setup(context.toy)
+    setup = dataclasses.replace(setup, num_layers=min(setup.num_layers, _SWEEP_LAYERS))
+    if context.update_table and measured_backend() != "triton":
+        raise SystemExit("Only the GPU backend has a table. On a TPU, pass the best sizes as `block_sizes`.")
+    shapes = [(setup.head_dim, DTYPE)]
+    if not context.toy:
+        shapes += [(setup.head_dim, jnp.dtype(jnp.int8)), (64, DTYPE)]
+    results = {}
+    for head_dim, dtype in shapes:
+        shaped = dataclasses.replace(setup, head_dim=head_dim)
+        key = Shape(
+            group=setup.q_heads // setup.kv_heads, head_dim=head_dim, q_dtype=DTYPE, cache_dtype=dtype
+        ).key
+        print(key)
+        caches = make_caches(shaped, dtype)
+        results[key] = {kernel: _sweep(kernel, shaped, caches, context.toy) for kernel in _CASES}
+        del caches
+    best = {
+        key: {kernel: found[0]["settings"] for kernel, found in kernels.items()}
+        for key, kernels in results.items()
+    }
+    print("Best:", best)
+    if context.update_table:
+        store(device["device"], best)
+    return device | {"best": best, "timings": results}
