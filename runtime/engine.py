@@ -64,7 +64,11 @@ class Engine:
             hosts.check_same_options(options)
             hosts.check_same({"the model's config.json": sorted(blueprint.source.config.items())})
         self.max_model_len, self.vocab_size = blueprint.max_model_len, blueprint.shape.vocab_size
-        self.num_ranks = blueprint.num_ranks
+        self.num_ranks, self.num_pages, self.page_size = (
+            blueprint.num_ranks,
+            blueprint.num_pages,
+            blueprint.page_size,
+        )
         self.generation_defaults = defaults_from_generation_config(blueprint.source.generation_config)
         self._router = Router(_scheduler_config(blueprint), self.num_ranks)
         self.tokenizer = (
