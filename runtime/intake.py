@@ -154,7 +154,7 @@ class Intake:
     ) -> dict[str, Any]:
         """The scheduler's view of a request, beside its tokens. None stands for each default."""
         last_rank = self._blueprint.num_ranks - 1
-        return {
+        placement = {
             "arrival_time": now,
             "priority": 0 if priority is None else check_int("priority", priority),
             "deadline": None if deadline is None else now + check_float("deadline", deadline, 0),
@@ -162,6 +162,12 @@ class Intake:
             "dp_relax": dp_relax is None or check_bool("dp_relax", dp_relax),
             "cache_salt": None if cache_salt is None else check_text("cache_salt", cache_salt),
         }
+        policy = self._blueprint.options.scheduling_policy
+        unread = "priority" if policy == "deadline" else "deadline"
+        if isinstance(policy, str) and placement[unread]:
+            message = f"{unread} has no effect with scheduling_policy={policy}. Leave it out."
+            raise InvalidRequestError(message, unread)
+        return placement
 
 
 def _unwrap(prompt: Mapping[str, Any], cache_salt: str | None) -> tuple[Prompt, str | None]:
