@@ -1,4 +1,4 @@
-"""Times the whole engine on Llama-3-8B's shapes: decode steps against the bandwidth floor, and a mixed job."""
+"""Times the engine on Llama-3-8B's shapes: decode steps against the bandwidth floor, and a mixed job."""
 
 import os
 import statistics
