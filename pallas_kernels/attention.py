@@ -85,8 +85,6 @@ def _check_batch(batch: PagedBatch) -> None:
         raise ValueError(f"batch.page_table must be [max_seqs, max_pages] and not empty, got {table_shape}.")
     shapes = (table_shape, (table_shape[0],), (table_shape[0] + 1,), ())
     for name, field, shape in zip(batch._fields, batch, shapes, strict=True):
-        actual = jax.typeof(field)
-        if actual.shape != shape or actual.dtype != jnp.int32:
-            raise ValueError(
-                f"batch.{name} must be int32 of shape {shape}, got {actual.dtype} of shape {actual.shape}."
-            )
+        actual = type(field).__name__ if isinstance(field, list | tuple) else jax.typeof(field)
+        if isinstance(actual, str) or (actual.shape, actual.dtype) != (shape, jnp.int32):
+            raise ValueError(f"batch.{name} must be int32, an array of shape {shape}, got {actual}.")

@@ -43,6 +43,10 @@ class KVCache:
 
     def write_pages(self, page_ids: jax.Array, k: jax.Array, v: jax.Array) -> "KVCache":
         """The cache with these pages replaced by K and V, shaped as `read_pages` gives them."""
+        shape = (len(page_ids), self.page_size, self.head_dim)
+        if k.shape != v.shape or k.shape[:2] + k.shape[3:] != shape:  # a whole array has every shard's heads
+            expected = "[{}, {}, kv_heads, {}]".format(*shape)
+            raise ValueError(f"For these pages k and v must be {expected}, got {k.shape} and {v.shape}.")
         pages = load_backend(self.backend).pack(k, v, self.dtype)
         buffers = tuple(old.at[page_ids].set(new) for old, new in zip(self.buffers, pages, strict=True))
         return dataclasses.replace(self, buffers=buffers)

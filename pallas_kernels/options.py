@@ -31,6 +31,8 @@ class AttentionOptions:
     interpret: object
 
     def __post_init__(self) -> None:
+        if not isinstance(self.block_sizes, BlockSizes):
+            raise ValueError(f"block_sizes must be a BlockSizes or None, got {self.block_sizes!r}.")
         if not _is_positive(self.scale):
             raise ValueError(f"scale must be a positive Python number or None, got {self.scale!r}.")
         if self.soft_cap is not None and not _is_positive(self.soft_cap):

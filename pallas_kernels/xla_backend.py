@@ -8,6 +8,7 @@ K and V are each [pages, kv_heads * page_size, head_dim], and an int8 cache adds
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +26,10 @@ HEAD_AXIS = 1
 
 # For the outermost jit on a CPU. They change the speed alone, which is sane without them.
 CPU_COMPILER_OPTIONS: dict[str, str | int] = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "small-while-loop-hoisting",
+    "xla_cpu_prefer_vector_width": 512,  # where the CPU has such vectors
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # and no other operation
+    # The first would run a short loop on one thread. The second removes barriers before fusion sees them.
+    "xla_disable_hlo_passes": "small-while-loop-hoisting,cse_barrier_expander",
 }
 
 _LOWEST = -1e30  # the first running maximum: finite, so that a row with nothing visible yet gives no NaN
@@ -36,6 +38,8 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, sum of wei
 
 
 def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
+    if math.prod(k.shape[:3]) >= 2**30:
+        raise ValueError(f"A cache of shape {k.shape} is too large to index with int32. Use fewer pages.")
     return tuple(x.swapaxes(1, 2).reshape(len(x), -1, *x.shape[3:]) for x in _to_stored(k, v, dtype))
 
 
@@ -47,8 +51,9 @@ def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, Buffers]:
+    # Or whatever made them, such as a rotary embedding, is computed again inside every gather.
+    queries, k, v = map(materialized, (q.astype(jnp.float32) * options.scale, k, v))
     cache = _write(k, v, cache, batch)
-    queries = q.astype(jnp.float32) * options.scale
     out = _attend_decodes(queries, cache, batch, options)
     if len(q) > 1 and not options.decode_only:
         out = _attend_prefills(queries, cache, batch, options, out)

@@ -1,5 +1,6 @@
 """What makes the XLA backend fast on a CPU, read from its compiled programs."""
 
+import functools
 import math
 import re
 
@@ -7,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pagejax.pallas_kernels import PagedBatch, new_kv_cache, paged_attention
+from pagejax.pallas_kernels import PagedBatch, new_kv_cache, paged_attention, selfcheck
 from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
-from tests.pallas_kernels.cases import ON_CPU
+from tests.pallas_kernels.cases import ON_CPU, SCENARIOS, make_problem
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="reads the CPU compiler's output")
 
@@ -61,3 +62,29 @@ def test_decodes_read_pages_in_place(options):
     compiled, _ = compile_layers(decode_only=True, options=options)
     one_pass_of_keys = 1024 * 3 * 64 * 4
     assert compiled.memory_analysis().temp_size_in_bytes < one_pass_of_keys
+
+
+def test_compiler_options_take_effect():
+    """They are experimental, and XLA ignores the name of a pass that it no longer has."""
+    text = compile_layers(tokens=2, options=CPU_COMPILER_OPTIONS)[0].as_text()
+    assert " opt-barrier(" in text
+    assert "xla_cpu_small_call" not in text
+
+    row_sums = jax.jit(lambda x: (x * x).sum(-1), compiler_options=CPU_COMPILER_OPTIONS)
+    assert "ynn" not in row_sums.lower(jnp.ones((256, 256))).compile().as_text()
+
+
+@pytest.mark.parametrize("scenario", ["mixed", "full"])
+def test_compiler_options_leave_the_answer_right(scenario):
+    problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)
+    selfcheck.verify(problem, selfcheck.Result(*jax.device_get(attend_with_options(problem))), "float32")
+
+
+@functools.partial(jax.jit, compiler_options=CPU_COMPILER_OPTIONS if ON_CPU else None)
+def attend_with_options(problem):
+    pages = jnp.arange(len(problem.k_pages))
+    cache = new_kv_cache(*problem.k_pages.shape, "float32").write_pages(
+        pages, problem.k_pages, problem.v_pages
+    )
+    out, cache = paged_attention(problem.q, problem.k, problem.v, cache, problem.batch)
+    return out, *cache.read_pages(pages)
