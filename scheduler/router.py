@@ -202,7 +202,11 @@ class Router:
         for plan, jobs in zip(plans, self._in_flight[0].jobs, strict=True):
             for job, item in zip(jobs, plan.scheduled, strict=True):
                 num_given = len(sampled.get(job.request_id, ()))
-                if num_given != 1 and item.num_samples and not (job.ended or 0 < num_given <= item.num_samples):
+                if (
+                    num_given != 1
+                    and item.num_samples
+                    and not (job.ended or 0 < num_given <= item.num_samples)
+                ):
                     raise ValueError(
                         f"request {job.request_id!r} samples at least 1 and at most {item.num_samples} "
                         f"tokens in this plan, but commit got {num_given}"

@@ -96,6 +96,15 @@ class Simulation:
         """The share of each step for which the average rank works rather than waits for the slowest."""
         return sum(self.busy_seconds) / len(self.busy_seconds) / self.stepping_seconds
 
+    @property
+    def num_missed_deadlines(self) -> int:
+        """Requests that brought a deadline and ended after it."""
+        return sum(
+            outcome.end_time > outcome.arrival.time + outcome.arrival.deadline
+            for outcome in self.outcomes
+            if outcome.arrival.deadline is not None
+        )
+
     def ttft(self, priority: int | None = None) -> Counter[float]:
         """How often each time to the first token occurred, for one priority or for all."""
         return Counter(

@@ -50,12 +50,12 @@ def synthetic_workload(
     request_rate: float,
     *,
     burstiness: float = 1.0,
-    prompt_tokens: int = 512,
-    output_tokens: int = 128,
+    input_len: int = 512,
+    output_len: int = 128,
     length_spread: float = 0.7,
     priority_mix: Mapping[int, float] | None = None,
-    num_prefixes: int = 0,
-    prefix_tokens: int = 1024,
+    shared_prefix_len: int = 0,
+    num_prefixes: int = 1,
     prefix_skew: float = 1.0,
     seed: int = 0,
 ) -> list[Arrival]:
@@ -65,23 +65,24 @@ def synthetic_workload(
       num_requests: How many.
       request_rate: Mean requests per second. Infinity sends all at once.
       burstiness: Shape of the gamma-distributed gaps. 1 is a Poisson process, and less is burstier.
-      prompt_tokens: Mean length of a prompt, after its shared prefix.
-      output_tokens: Mean length of an answer.
+      input_len: Mean length of a prompt, after its shared prefix.
+      output_len: Mean length of an answer.
       length_spread: Standard deviation of the logarithm of a length. 0 gives fixed lengths.
       priority_mix: The weight of each priority. By default all are 0.
-      num_prefixes: How many different prefixes the prompts start with. 0 shares nothing.
-      prefix_tokens: Length of each prefix.
+      shared_prefix_len: Length of the prefix that a prompt starts with. 0 shares nothing.
+      num_prefixes: How many different prefixes there are.
       prefix_skew: Zipf exponent of the prefixes' popularity. 0 is even.
       seed: The same seed gives the same workload.
     """
     mix = priority_mix or {0: 1.0}
-    counts = {"num_requests": num_requests, "prefix_tokens": prefix_tokens}
-    for field, count in (counts | {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}).items():
+    counts = {"num_requests": num_requests, "num_prefixes": num_prefixes}
+    for field, count in (counts | {"input_len": input_len, "output_len": output_len}).items():
         check_int(field, count, minimum=1)
-    check_int("num_prefixes", num_prefixes, minimum=0)
-    check_number("length_spread", length_spread, minimum=0)
+    check_int("shared_prefix_len", shared_prefix_len, minimum=0)
     check_number("prefix_skew", prefix_skew, minimum=0)
     check_number("burstiness", burstiness, minimum=0.001)
+    if not 0 <= length_spread <= 10:
+        raise ValueError(f"length_spread must be from 0 to 10, got {length_spread}")
     if not request_rate > 0:
         raise ValueError(f"request_rate must be above 0, got {request_rate}")
     if not all(0 < weight < math.inf for weight in mix.values()):
@@ -95,10 +96,12 @@ def synthetic_workload(
 
     arrivals, time = [], 0.0
     for priority in rng.choices(list(mix), list(mix.values()), k=num_requests):
-        blocks = tuple(rng.choices(range(num_prefixes), cum_weights=popularity)) if num_prefixes else ()
-        num_prompt = len(blocks) * prefix_tokens + length(prompt_tokens)
+        blocks = tuple(rng.choices(range(num_prefixes), cum_weights=popularity)) if shared_prefix_len else ()
+        num_prompt = shared_prefix_len + length(input_len)
         arrivals.append(
-            Arrival(time, num_prompt, length(output_tokens), priority, blocks=blocks, block_size=prefix_tokens)
+            Arrival(
+                time, num_prompt, length(output_len), priority, blocks=blocks, block_size=shared_prefix_len
+            )
         )
         time += rng.gammavariate(burstiness, 1 / burstiness) / request_rate
     return arrivals

@@ -27,8 +27,12 @@ class Device:
         self.cells = {}  # (rank or "host", page or slot, offset) -> (KV, the step that computed it)
 
     def copy_pages(self, plans):
-        saves = [((r, page), ("host", slot)) for r, plan in enumerate(plans) for page, slot in plan.page_saves]
-        loads = [(("host", slot), (r, page)) for r, plan in enumerate(plans) for slot, page in plan.page_loads]
+        saves = [
+            ((r, page), ("host", slot)) for r, plan in enumerate(plans) for page, slot in plan.page_saves
+        ]
+        loads = [
+            (("host", slot), (r, page)) for r, plan in enumerate(plans) for slot, page in plan.page_loads
+        ]
         assert all(0 <= slot < self.config.num_host_pages for _, (_, slot) in saves), "host: no such slot"
         for copies in (saves, loads):
             assert len({target for _, target in copies}) == len(copies), "host: two copies to one place"

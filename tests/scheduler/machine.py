@@ -1,6 +1,7 @@
 """Everything that a caller can do to a router, as a Hypothesis state machine and as a seeded random walk."""
 
 import random
+import sys
 
 import hypothesis
 from hypothesis import strategies as st
@@ -8,16 +9,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from tests.scheduler.world import World
 
+NUM_EXAMPLES, NUM_WALKS = 300, 600
+
 
 def shortest_first(request):
     return request.max_tokens // 2, str(len(request.prompt_token_ids) % 2)
 
 
 WORLDS = {
-    "num_ranks": [1, 2, 2, 3, 4, 1],
+    "num_ranks": [2, 1, 3, 4, 1, 2],
     "num_pages": [4, 3, 6, 9, 16],
     "page_size": [2, 1, 4],
-    "max_num_seqs": [2, 1, 3, 5],
+    "max_num_seqs": [2, 1, 3, 5, 1],
     "spare_tokens": [30, 0, 1, 4, 9],
     "policy": ["priority", "fcfs", "aging", "deadline", shortest_first],
     "headroom_pages": [0, 0, 1, 2],
@@ -33,7 +36,7 @@ REQUESTS = {
     "deadline": [None, 1, 4, 20],
     "stop_token_ids": [(), (), (), (1,)],
     "cache_salt": [None, None, None, "a", ""],
-    "dp_rank": [None, 0, 0, 1, 2, 3, None],
+    "dp_rank": [0, None, 0, 1, 0, 2, 3, None],
     "dp_relax": [True, False, None, False],
     "skip_reading_prefix_cache": [False] * 7 + [True],
 }
@@ -75,7 +78,8 @@ class Driver:
     def step(self, overlap):
         """Plans a step. With `overlap` the previous one is still in flight, and both stay so."""
         in_flight = self.world.in_flight
-        has_drafts = any(item.num_samples > 1 for plans, _ in in_flight for item in _items(plans))
+        items = [item for plans, _ in in_flight for plan in plans for item in plan.scheduled]
+        has_drafts = any(item.num_samples > 1 for item in items)
         while len(in_flight) > (overlap and not has_drafts):
             self.world.commit()
         self.world.schedule()
@@ -84,42 +88,52 @@ class Driver:
         if self.world.in_flight:
             self.world.commit()
 
+    def drain(self, overlap):
+        self.step(overlap=False)  # lands any plan with drafts
+        self.world.drain(overlap)
+
     def speculate(self, num_drafts, num_right):
         while self.world.in_flight:
             self.world.commit()
         self.world.schedule(dict.fromkeys(self.world.live, (num_drafts, num_right)))
 
 
-def _items(plans):
-    return [item for plan in plans for item in plan.scheduled]
+REQUEST = one_of_each(REQUESTS)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
+    """Most rules bring arrivals and steps together: Hypothesis turns rules off at random, and idle ranks
+    test little."""
+
     driver = None
 
-    @initialize(options=one_of_each(WORLDS))
-    def create(self, options):
+    @initialize(options=one_of_each(WORLDS), requests=st.lists(REQUEST, min_size=3, max_size=6))
+    def create(self, options, requests):
         self.driver = Driver(**options)
-
-    @rule(requests=st.lists(one_of_each(REQUESTS), min_size=1, max_size=3))
-    def add(self, requests):
         for request in requests:
             self.driver.add(**request)
 
-    @rule(overlap=st.booleans(), count=st.integers(1, 3))
-    def step(self, overlap, count):
-        for _ in range(count):
-            self.driver.step(overlap)
+    @rule(requests=st.lists(REQUEST, max_size=3), overlap=st.booleans())
+    def add_and_step(self, requests, overlap):
+        for request in requests:
+            self.driver.add(**request)
+        self.driver.step(overlap)
 
-    @rule()
-    def commit(self):
+    @rule(request=REQUEST)
+    def step_and_add(self, request):
+        self.driver.step(overlap=True)
+        self.driver.add(**request)
+
+    @rule(request=REQUEST)
+    def commit_and_add(self, request):
         self.driver.commit()
+        self.driver.add(**request)
 
-    @rule(num_drafts=st.integers(1, 5), num_right=st.integers(0, 5))
+    @rule(num_drafts=st.sampled_from(range(1, 6)), num_right=st.sampled_from(range(6)))
     def speculate(self, num_drafts, num_right):
         self.driver.speculate(num_drafts, num_right)
 
-    @rule(number=st.integers(0, 5))
+    @rule(number=st.sampled_from(range(6)))
     def abort(self, number):
         self.driver.world.abort(str(number))
 
@@ -127,18 +141,16 @@ class SchedulerMachine(RuleBasedStateMachine):
     def invalidate(self, action):
         action(self.driver.world)
 
-    @rule(overlap=st.booleans())
-    def drain(self, overlap):
-        self.driver.step(overlap=False)
-        self.driver.commit()
-        self.driver.world.drain(overlap)
+    def teardown(self):
+        if self.driver and not sys.exception():
+            self.driver.drain(overlap=True)
 
 
 def run_machine(max_examples, shrink=True):
     phases = [hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrink
     settings = hypothesis.settings(
         max_examples=max_examples,
-        stateful_step_count=25,
+        stateful_step_count=15,
         derandomize=True,
         database=None,
         deadline=None,
@@ -169,6 +181,4 @@ def random_walk(seed):
     }
     for move in rng.choices(list(moves), list(moves.values()), k=80):
         move()
-    driver.step(overlap=False)
-    driver.commit()
-    world.drain(overlap=rng.random() < 0.5)
+    driver.drain(overlap=rng.random() < 0.5)

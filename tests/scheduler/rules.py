@@ -73,7 +73,9 @@ def check_items(world, rank, plan, drafts):
         if item.admitted:
             assert not any(e is entry for _, results in world.in_flight for e, *_ in results), "S2: too soon"
             assert item.start % config.page_size == 0, "S7: only full pages are shared"
-            is_unread = request.skip_reading_prefix_cache and len(entry.tokens) == len(request.prompt_token_ids)
+            is_unread = request.skip_reading_prefix_cache and len(entry.tokens) == len(
+                request.prompt_token_ids
+            )
             assert item.start == 0 or (config.enable_prefix_caching and not is_unread), "S7: a forbidden hit"
             decisions.add(("admitted" if entry.rank is None else "resumed", item.request_id))
             if world.router.num_ranks > 1:
@@ -136,7 +138,9 @@ class Step:
         num_background = 0
         for index, row in enumerate(prefills):
             if any(other.tier < row.entry.tier for other in still_decoding):
-                assert row.num_tokens <= max(1, self.cap - num_background), "S4: background prefill over its cap"
+                assert row.num_tokens <= max(1, self.cap - num_background), (
+                    "S4: background prefill over its cap"
+                )
                 num_background += row.num_tokens
             if not row.is_complete and not self._is_capped(row.entry, prefills[: index + 1]):
                 is_last = all(later.num_tokens == 1 for later in prefills[index + 1 :])
@@ -196,7 +200,11 @@ class Step:
         old = set(item.pages[: item.start // self.config.page_size] if item.admitted else entry.item.pages)
         old -= {page for _, page in plan.page_loads}
         # A page that is handed out in this plan is not the page that a victim held under the same id.
-        new = {("new", page) for page in item.pages[: self.config.pages_for(len(entry.tokens))] if page not in old}
+        new = {
+            ("new", page)
+            for page in item.pages[: self.config.pages_for(len(entry.tokens))]
+            if page not in old
+        }
         num_tokens = item.num_tokens - max(item.num_samples - 1, 0)
         return Row(entry, item.start, num_tokens, old | new, item.admitted)
 
@@ -270,5 +278,7 @@ class Step:
                 first, end = other.entry.num_committed, other.entry.num_admitted_tokens
             else:
                 continue
-            is_computing = first // size <= page < min(end // size, self._num_common_pages(entry, other.entry))
+            is_computing = (
+                first // size <= page < min(end // size, self._num_common_pages(entry, other.entry))
+            )
             assert not is_computing, "S7: it computes a page that an earlier request is computing"

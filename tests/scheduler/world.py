@@ -10,7 +10,13 @@ from pagejax.scheduler import Request, Router, ScheduledItem, SchedulerConfig
 from tests.scheduler.device import VOCABULARY, Device, next_token, solo_output
 from tests.scheduler.rules import check_plans, key_and_tier
 
-SMALL = {"num_pages": 64, "page_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 256, "headroom_pages": 0}
+SMALL = {
+    "num_pages": 64,
+    "page_size": 4,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 256,
+    "headroom_pages": 0,
+}
 
 
 @dataclasses.dataclass(eq=False)
