@@ -1,5 +1,7 @@
 """The engine on a thread of its own, for asyncio programs and the server."""
 
+from __future__ import annotations
+
 import asyncio
 import collections
 import concurrent.futures
@@ -11,15 +13,16 @@ import queue
 import threading
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pagejax.runtime.engine import Engine
 from pagejax.runtime.errors import check_int
-from pagejax.runtime.intake import Prompt
-from pagejax.runtime.llm import LLM
 from pagejax.runtime.outputs import RequestOutput
 from pagejax.runtime.sampling_params import SamplingParams
 from pagejax.runtime.sequence import PreparedRequest
+
+if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
+    from pagejax.runtime.engine import Engine
+    from pagejax.runtime.intake import Prompt
 
 _logger = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class OutputStream:
         final_only: bool,
         observer: Observer | None,
         first_step: int,
-        abort: Callable[["OutputStream"], None],
+        abort: Callable[[OutputStream], None],
     ) -> None:
         self.request_ids, self.final_only, self.observer = request_ids, final_only, observer
         self.first_step = first_step
@@ -116,7 +119,9 @@ class AsyncLLM:
     ) -> None:
         if max_waiting_requests is not None:
             check_int("max_waiting_requests", max_waiting_requests, 1)
-        if not isinstance(model, Engine):
+        if isinstance(model, str | os.PathLike):
+            from pagejax.runtime.llm import LLM
+
             model = LLM(model, **options).engine
         elif options:
             raise ValueError(f"An Engine has its options already, so {', '.join(options)} cannot be set.")
@@ -229,7 +234,7 @@ class AsyncLLM:
         try:
             while self._stop_reason is None:
                 self._run_commands()
-                if self.engine.has_unfinished_requests():
+                if self._is_busy:
                     self._step()
                 else:
                     self.stats = self.engine.stats()
@@ -244,9 +249,13 @@ class AsyncLLM:
         self._flush()
         self.engine.close()
 
+    @property
+    def _is_busy(self) -> bool:
+        """An aborted request keeps its stream until a step has reported its end."""
+        return bool(self._streams) or self.engine.has_unfinished_requests()
+
     def _run_commands(self) -> None:
-        busy = self.engine.has_unfinished_requests()
-        for _ in range(self._inbox.qsize() or not busy):  # an idle engine waits for one
+        for _ in range(self._inbox.qsize() or not self._is_busy):  # an idle engine waits for one
             action, on_error = self._inbox.get()
             try:
                 action()

@@ -10,13 +10,7 @@ import sys
 
 from absl import flags
 
-from pagejax.runtime.cli.engine_flags import (
-    configure_jax,
-    define_engine_flags,
-    engine_options,
-    is_follower,
-    start_engine,
-)
+from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
 from pagejax.runtime.server.options import API_KEY_VARIABLE, ServerOptions
 from pagejax.runtime.server.tool_calls import TOOL_FORMATS
 
@@ -71,8 +65,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, there is nothing to drain
     with _listen(flag_values.host, flag_values.port) as listener:
-        configure_jax(options.data_parallel_size * options.tensor_parallel_size)
-        from pagejax.runtime.server.lifecycle import serve  # imports JAX
+        from pagejax.runtime.server.lifecycle import serve  # late, so that --help need not wait for FastAPI
 
         serve(listener, lambda: start_engine(options), server_options)
 

@@ -1,15 +1,15 @@
 """What completions and chat share: from a request's body to engine requests, and from outputs to JSON."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pagejax.runtime.engine import Engine
 from pagejax.runtime.errors import InvalidRequestError
-from pagejax.runtime.intake import Prompt
 from pagejax.runtime.outputs import CompletionOutput, RequestOutput
 from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
 from pagejax.runtime.sequence import PreparedRequest
@@ -18,6 +18,9 @@ from pagejax.runtime.server.logprobs import LogprobsWriter
 from pagejax.runtime.server.schemas import GenerationRequest, ModelRequest
 from pagejax.runtime.server.tool_calls import ToolFormat
 from pagejax.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from pagejax.runtime.engine import Engine
 
 Json = dict[str, Any]
 
@@ -105,7 +108,9 @@ class Answer(abc.ABC):
         choices = [c for _, output in sorted(self._outputs.items()) for c in self._new_choices(output)]
         return self._envelope(choices) | {"usage": self._usage()}
 
-    def _prepare(self, prompts: Sequence[Prompt], sampling: Json, renamed: Mapping[str, str]) -> None:
+    def _prepare(
+        self, prompts: Sequence[str | list[int]], sampling: Json, renamed: Mapping[str, str]
+    ) -> None:
         """`sampling` overrides the body's fields. `renamed` has the body's names for the engine's fields."""
         body, engine = self.body, self.model.engine
         if len(prompts) * body.n > self.model.max_sequences:

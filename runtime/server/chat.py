@@ -105,7 +105,7 @@ class ChatAnswer(Answer):
             sampling |= self._tool_sampling()
             renamed["structured_outputs"] = "tools"
         token_ids = self._tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
-        self._prepare([{"prompt_token_ids": token_ids}], sampling, renamed)
+        self._prepare([token_ids], sampling, renamed)
 
     def whole(self) -> Json:
         answer = super().whole()

@@ -1,7 +1,6 @@
 """/v1/completions."""
 
 from pagejax.runtime.errors import InvalidRequestError
-from pagejax.runtime.intake import Prompt
 from pagejax.runtime.outputs import CompletionOutput, Logprobs, RequestOutput
 from pagejax.runtime.server.answer import Answer, Cursor, Json, ServedModel
 from pagejax.runtime.server.logprobs import prompt_logprobs_body
@@ -28,13 +27,10 @@ class CompletionAnswer(Answer):
             sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._prepare([self._prompt(p) for p in body.prompt], sampling, {})
 
-    def _prompt(self, prompt: str | list[int]) -> Prompt:
-        if not isinstance(prompt, str):
-            return {"prompt_token_ids": prompt}
-        if self.body.add_special_tokens:
-            return prompt
-        tokenizer = self.model.tokenizer_for("prompt")
-        return {"prompt_token_ids": tokenizer.encode(prompt, add_special_tokens=False)}
+    def _prompt(self, prompt: str | list[int]) -> str | list[int]:
+        if isinstance(prompt, str) and not self.body.add_special_tokens:
+            return self.model.tokenizer_for("prompt").encode(prompt, add_special_tokens=False)
+        return prompt
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
         echo = self.body.echo and not cursor.started

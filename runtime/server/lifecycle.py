@@ -1,5 +1,7 @@
 """The life of the server process: answer at once, load, serve, and drain on a signal."""
 
+from __future__ import annotations
+
 import gc
 import logging
 import signal
@@ -8,15 +10,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import prometheus_client
 import uvicorn
 
 from pagejax.runtime.async_llm import AsyncLLM
-from pagejax.runtime.engine import Engine
 from pagejax.runtime.server.app import App
 from pagejax.runtime.server.metrics import load_line
 from pagejax.runtime.server.options import ServerOptions
+
+if TYPE_CHECKING:  # no module here may import JAX: `start_engine` has to configure it first
+    from pagejax.runtime.engine import Engine
 
 _logger = logging.getLogger(__name__)
 
