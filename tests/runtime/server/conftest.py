@@ -1,0 +1,96 @@
+import json
+import os
+
+import numpy as np
+import openai
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.server_process import ServerProcess
+from tests.models.tiny import EOS_TOKEN_ID, write_json, write_tiny_checkpoint
+
+API_KEY = "test-key"
+AUTH = {"Authorization": f"Bearer {API_KEY}"}
+MAX_MODEL_LEN = 32768
+NAN_TOKEN_ID = 256  # <|endoftext|>
+DEFAULT_TOP_K = 5
+NUM_SLOTS = 4  # over both ranks
+ENGINE_FLAGS = (
+    "--data_parallel_size=2",
+    "--max_num_seqs=2",
+    "--max_num_batched_tokens=16",
+    "--num_pages=2048",
+)
+ENDLESS = {"prompt": "Go on", "max_tokens": MAX_MODEL_LEN - 100, "ignore_eos": True, "temperature": 0}
+ENDLESS["logit_bias"] = {"97": 100}
+
+
+@pytest.fixture(scope="package")
+def checkpoint(tmp_path_factory):
+    folder = write_tiny_checkpoint(
+        tmp_path_factory.mktemp("tiny"), num_hidden_layers=1, max_position_embeddings=MAX_MODEL_LEN
+    )
+    write_json(folder / "generation_config.json", {"eos_token_id": EOS_TOKEN_ID, "top_k": DEFAULT_TOP_K})
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][NAN_TOKEN_ID] = np.nan
+    tensors["lm_head.weight"][NAN_TOKEN_ID] = 0  # never among the likeliest
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def compilation_cache(tmp_path_factory):
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or tmp_path_factory.mktemp("compilation_cache")
+
+
+@pytest.fixture(scope="package")
+def start_server(checkpoint, compilation_cache):
+    """All servers have the same shapes, so only the first one compiles."""
+
+    def start(*flags, env=None, **options):
+        variables = {"JAX_COMPILATION_CACHE_DIR": str(compilation_cache), "JAX_LOG_COMPILES": "1"}
+        return ServerProcess(str(checkpoint), *ENGINE_FLAGS, *flags, env=variables | (env or {}), **options)
+
+    return start
+
+
+@pytest.fixture(scope="package")
+def server(start_server):
+    flags = ("--served_model_name=tiny,alias", "--log_interval_seconds=0.5")
+    with start_server(*flags, env={"PAGEJAX_API_KEY": API_KEY}) as server:
+        yield server
+        # Whatever the tests have sent, none of it may have made the server compile or stumble.
+        serving = server.log.partition("Serving tiny")[2]
+        assert "Compiling" not in serving and "Traceback" not in serving, serving[-5000:]
+
+
+def connect(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=API_KEY, max_retries=0, timeout=120)
+
+
+@pytest.fixture(scope="package")
+def client(server):
+    with connect(server) as client:
+        yield client
+
+
+def strict_json(data):
+    return json.loads(data, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def read(connection):
+    """The response, with `json` (the body) or `events` (the chunks of a stream) added."""
+    response = connection.getresponse()
+    data = response.read()
+    connection.close()
+    if response.getheader("content-type", "").startswith("text/event-stream"):
+        *events, done, rest = data.split(b"\n\n")
+        assert (done, rest) == (b"data: [DONE]", b"")
+        response.events = [strict_json(event.removeprefix(b"data: ")) for event in events]
+    else:
+        response.json = strict_json(data) if data else None
+    return response
+
+
+def call(server, path, body=None, headers=AUTH):
+    return read(server.send(path, body, headers))
