@@ -18,7 +18,7 @@ from pagejax.pallas_kernels.options import AttentionOptions
 from pagejax.pallas_kernels.quantize import dequantize, quantize
 from pagejax.pallas_kernels.triton_decode import decode
 from pagejax.pallas_kernels.triton_prefill import prefill, write
-from pagejax.pallas_kernels.triton_tuning import Shape, choose_tilings
+from pagejax.pallas_kernels.triton_tuning import Shape, TableEntry, choose_tilings
 
 HEAD_AXIS = 1
 
@@ -59,7 +59,7 @@ def attend(
     cache: KVCache,
     batch: PagedBatch,
     options: AttentionOptions,
-    table_entry: dict[str, dict[str, int]] | None = None,
+    table_entry: TableEntry | None = None,
 ) -> tuple[jax.Array, Buffers]:
     """`table_entry` stands in for the tuning table's, so that a sweep can time candidates."""
     shape = Shape(

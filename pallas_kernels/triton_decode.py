@@ -17,6 +17,7 @@ from pagejax.pallas_kernels import triton_tiles as tiles
 from pagejax.pallas_kernels.backends import Buffers
 from pagejax.pallas_kernels.batch import PagedBatch, expand_counts, query_lens
 from pagejax.pallas_kernels.options import AttentionOptions
+from pagejax.pallas_kernels.triton_flash import Softmax, attend_tile, empty_softmax
 from pagejax.pallas_kernels.triton_tiles import Ref, Tile, gather, scatter
 from pagejax.pallas_kernels.triton_tuning import Tiling
 
@@ -41,7 +42,7 @@ def decode(
     kv_heads, max_seqs = buffers[0].shape[1], len(batch.kv_lens)
     kv_len = tiles.longest_context(batch.page_table, buffers, options)
     num_shares = min(max(tiling.programs // kv_heads, 1), max_seqs * pl.cdiv(kv_len, _MIN_SPLIT_TOKENS))
-    split_plan, merge_plan = _plan(batch, num_tokens, num_shares, tiling, options)
+    split_plan, merge_plan = plan_splits(batch, num_tokens, num_shares, tiling, options)
 
     num_partials = len(split_plan) * tiling.q_tokens
     partials = [
@@ -93,7 +94,7 @@ def decode(
     return out, buffers
 
 
-def _plan(
+def plan_splits(
     batch: PagedBatch, num_tokens: int, num_shares: int, tiling: Tiling, options: AttentionOptions
 ) -> tuple[jax.Array, jax.Array]:
     """Cuts the live keys into about `num_shares` splits. Returns the rows of both kernels' programs."""
@@ -183,9 +184,7 @@ def _decode_kernel(
         tokens, heads = tiles.tile_rows(tiling.q_tokens, q_ref.shape[1] // cache_refs[0].shape[1], kv_head)
         is_live, rows = tokens < tile.num_tokens, (tile.first_token + tokens, heads)
         q, positions = gather(q_ref, rows, is_live), tile.first_position + tokens
-        out, log_sum = tiles.attend_tile(
-            q, positions, tile, kv_head, table_ref, cache_refs, tiling, options, skip_masks=False
-        )
+        out, log_sum = attend_tile(q, positions, tile, kv_head, table_ref, cache_refs, tiling, options)
         scatter(out_ref, rows, out, is_live & (num_splits == 1))
         partial_rows = (split * tiling.q_tokens + tokens, heads)
         scatter(partial_ref, partial_rows, out, is_live & (num_splits > 1))
@@ -208,15 +207,15 @@ def _merge_kernel(
     )
     members = jnp.arange(pl.next_power_of_2(group))
     heads, is_head = kv_head * group + members, members < group
-    zeros = jnp.zeros((len(members), tiles.padded_dim(out_ref.shape[2])), jnp.float32)
+    empty = empty_softmax(len(members), tiles.padded_dim(out_ref.shape[2]))
 
     @pl.loop(first_padding, jnp.minimum(first_padding + tile_tokens, out_ref.shape[0]))
     def _(token: jax.Array) -> None:
-        scatter(out_ref, (token, heads), zeros, is_head)
+        scatter(out_ref, (token, heads), empty[2], is_head)
 
     @pl.loop(0, num_tokens)
     def _(token: jax.Array) -> None:
-        def step(i: jax.Array, softmax: tiles.Softmax) -> tiles.Softmax:
+        def step(i: jax.Array, softmax: Softmax) -> Softmax:
             old_max, total, out = softmax
             splits = (i * splits_per_step + jnp.arange(splits_per_step))[None, :]
             rows = ((first_split + splits) * tile_tokens + token, heads[:, None])
@@ -228,10 +227,5 @@ def _merge_kernel(
             out = out * decay[:, None] + (weights[:, :, None] * partials).sum(1)
             return new_max, total * decay + weights.sum(1), out
 
-        empty = (
-            jnp.full(len(members), tiles.LOWEST_SCORE, jnp.float32),
-            jnp.zeros(len(members), jnp.float32),
-            zeros,
-        )
         _, total, out = lax.fori_loop(0, pl.cdiv(num_splits, splits_per_step), step, empty)
         scatter(out_ref, (first_token + token, heads), out / total[:, None], is_head)

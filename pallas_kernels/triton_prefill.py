@@ -11,6 +11,7 @@ from pagejax.pallas_kernels import triton_tiles as tiles
 from pagejax.pallas_kernels.backends import Buffers
 from pagejax.pallas_kernels.batch import PagedBatch, expand_counts, query_lens, token_slots
 from pagejax.pallas_kernels.options import AttentionOptions
+from pagejax.pallas_kernels.triton_flash import attend_tile
 from pagejax.pallas_kernels.triton_tiles import Ref, Tile, gather, scatter
 from pagejax.pallas_kernels.triton_tuning import Tiling
 
@@ -45,7 +46,7 @@ def prefill(
     options: AttentionOptions,
 ) -> jax.Array:
     """The output of the sequences that have at least `min_tokens` new tokens. Other rows are left unset."""
-    plan = _plan(batch, len(q), min_tokens, tiling.q_tokens, options)
+    plan = plan_tiles(batch, len(q), min_tokens, tiling.q_tokens, options)
     kv_len = tiles.longest_context(batch.page_table, buffers, options)
     [out] = tiles.launch(
         functools.partial(_prefill_kernel, tiling=tiling, options=options),
@@ -61,7 +62,7 @@ def prefill(
     return out
 
 
-def _plan(
+def plan_tiles(
     batch: PagedBatch, num_tokens: int, min_tokens: int, tile_tokens: int, options: AttentionOptions
 ) -> jax.Array:
     lens = query_lens(batch)
@@ -101,7 +102,5 @@ def _prefill_kernel(
         tokens, heads = tiles.tile_rows(tiling.q_tokens, q_ref.shape[1] // cache_refs[0].shape[1], kv_head)
         is_live, rows = tokens < tile.num_tokens, (tile.first_token + tokens, heads)
         q, positions = gather(q_ref, rows, is_live), tile.first_position + tokens
-        out, _ = tiles.attend_tile(
-            q, positions, tile, kv_head, table_ref, cache_refs, tiling, options, skip_masks=True
-        )
+        out, _ = attend_tile(q, positions, tile, kv_head, table_ref, cache_refs, tiling, options)
         scatter(out_ref, rows, out, is_live)

@@ -1,10 +1,9 @@
-"""What the Triton decode and prefill kernels share: flash attention of one tile over paged K and V.
+"""What the Triton kernels share: tiles, their masked loads and stores, and the launch.
 
 A tile is a few consecutive tokens of one sequence with all the query heads of one KV head, one
 (token, head) pair to a row, so that K and V are read once for the whole group.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,15 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
 from pagejax.pallas_kernels.options import AttentionOptions
-from pagejax.pallas_kernels.triton_tuning import MIN_DOT_SIDE, Tiling
+from pagejax.pallas_kernels.triton_tuning import MIN_DOT_SIDE
 
 Ref = Any  # Pallas has no public type for a kernel's references.
 Index = tuple[jax.Array, ...]
-Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum [rows], sum [rows], output [rows, dim]
-
-LOWEST_SCORE = -1e30  # finite, so that a row that has seen no key yet makes no NaN
-_LOG2_E = math.log2(math.e)
-_V_SCALE_GAIN = 64.0  # keeps probability * scale of an int8 cache clear of float16's underflow
 
 
 class Tile(NamedTuple):
@@ -88,127 +82,6 @@ def tile_rows(num_tokens: int, group: int, kv_head: jax.Array) -> tuple[jax.Arra
     """Each row's token within the tile and its query head. Spare rows have tokens >= `num_tokens`."""
     rows = jnp.arange(max(pl.next_power_of_2(num_tokens * group), MIN_DOT_SIDE))
     return lax.div(rows, group), kv_head * group + lax.rem(rows, group)
-
-
-def exp2(x: jax.Array, options: AttentionOptions) -> jax.Array:
-    if options.interpret:
-        return jnp.exp2(x)
-    # One instruction. The library's exp2 adds three to keep subnormal results, which softmax can lose.
-    [y] = plgpu.elementwise_inline_asm(
-        "ex2.approx.ftz.f32 $0, $1;",
-        args=[x],
-        constraints="=f,f",
-        pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
-    )
-    return y
-
-
-def _dot(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT  # never tf32
-    dimensions = (((1,), (b_axis,)), ((), ()))
-    return lax.dot_general(a, b.astype(a.dtype), dimensions, precision, preferred_element_type=jnp.float32)
-
-
-def attend_tile(
-    q: jax.Array,  # [rows, padded_dim]
-    positions: jax.Array,  # [rows]
-    tile: Tile,
-    kv_head: jax.Array,
-    table_ref: Ref,
-    cache_refs: Sequence[Ref],
-    tiling: Tiling,
-    options: AttentionOptions,
-    *,
-    skip_masks: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """Attention over the keys `kv_start:kv_end`: float32 [rows, padded_dim] and log2 of the softmax's sum.
-
-    With `skip_masks`, the blocks that every row sees whole get a loop of their own without any mask.
-    """
-    k_ref, v_ref, *scale_refs = cache_refs
-    page_size, block_kv = k_ref.shape[2], tiling.kv_tokens
-    lanes = jnp.arange(block_kv)
-
-    def is_stored(block: jax.Array) -> jax.Array:
-        keys = block * block_kv + lanes
-        if options.sliding_window is None:
-            return keys < tile.kv_end
-        return (keys >= tile.kv_start) & (keys < tile.kv_end)
-
-    def load_pages(block: jax.Array, mask: jax.Array | None) -> jax.Array:
-        columns = lax.div(block * block_kv, page_size) + lax.div(lanes, page_size)
-        return gather(table_ref, (tile.seq, columns), mask)
-
-    def step(block: jax.Array, pages: jax.Array, softmax: Softmax, masked: bool) -> Softmax:
-        old_max, total, out = softmax
-        mask = is_stored(block) if masked else None
-        slots = (pages, kv_head, lax.rem(block * block_kv, page_size) + lax.rem(lanes, page_size))
-        scores = _dot(q, gather(k_ref, slots, mask), 1)
-        if scale_refs:
-            scores *= gather(scale_refs[0], slots, mask)[None, :]
-        # `factor` is applied last, where it fuses with the subtraction of the maximum.
-        factor = options.scale * _LOG2_E
-        if options.soft_cap is not None:
-            scores, factor = jnp.tanh(scores * (options.scale / options.soft_cap)), options.soft_cap * _LOG2_E
-        if masked:
-            keys = (block * block_kv + lanes)[None, :]
-            visible = keys <= jnp.minimum(positions, tile.kv_end - 1)[:, None]
-            if options.sliding_window is not None:
-                visible &= keys >= window_start(positions, options)[:, None]
-            scores = jnp.where(visible, scores, -jnp.inf)
-        new_max = jnp.maximum(old_max, scores.max(1) * factor)
-        weights = exp2(scores * factor - new_max[:, None], options)
-        decay = exp2(old_max - new_max, options)
-        total = total * decay + weights.sum(1)
-        if scale_refs:
-            weights *= (gather(scale_refs[1], slots, mask) * _V_SCALE_GAIN)[None, :]
-        return (
-            new_max,
-            total,
-            out * decay[:, None] + _dot(weights.astype(q.dtype), gather(v_ref, slots, mask), 0),
-        )
-
-    def loop(
-        count: jax.Array, block_at: Callable[[Any], jax.Array], softmax: Softmax, masked: bool
-    ) -> Softmax:
-        if not tiling.carry:
-
-            def plain(i, softmax):
-                block = block_at(i)
-                return step(block, load_pages(block, is_stored(block) if masked else None), softmax, masked)
-
-            return lax.fori_loop(0, count, plain, softmax)
-
-        def pages_at(i: Any) -> jax.Array:
-            return load_pages(block_at(i), is_stored(block_at(i)))
-
-        # Page ids are fetched a step ahead, so that Triton spends its stages on K and V alone.
-        def body(i: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
-            return pages_at(i + 1), step(block_at(i), carry[0], carry[1], masked)
-
-        return lax.fori_loop(0, count, body, (pages_at(0), softmax))[1]
-
-    rows = len(positions)
-    softmax = (
-        jnp.full(rows, LOWEST_SCORE, jnp.float32),
-        jnp.zeros(rows, jnp.float32),
-        jnp.zeros(q.shape, jnp.float32),
-    )
-    first, end = lax.div(tile.kv_start, block_kv), lax.div(tile.kv_end + (block_kv - 1), block_kv)
-    if skip_masks:
-        last_start = window_start(tile.first_position + tile.num_tokens - 1, options)
-        first_whole = lax.div(last_start + (block_kv - 1), block_kv)
-        num_whole = jnp.maximum(lax.div(tile.first_position + 1, block_kv) - first_whole, 0)
-        softmax = loop(num_whole, lambda i: first_whole + i, softmax, masked=False)
-        edge_at = lambda i: first + i + jnp.where(first + i < first_whole, 0, num_whole)
-        softmax = loop(end - first - num_whole, edge_at, softmax, masked=True)
-    else:
-        softmax = loop(end - first, lambda i: first + i, softmax, masked=True)
-    highest, total, out = softmax
-    total = jnp.where(total == 0, 1, total)  # a row can see none of a split's keys
-    inverse = (1 / _V_SCALE_GAIN if scale_refs else 1.0) / total
-    return out * inverse[:, None], highest + jnp.log(total) * _LOG2_E
 
 
 def launch(

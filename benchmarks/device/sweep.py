@@ -46,10 +46,11 @@ def _triton_candidates(kernel: str) -> list[Candidate]:
             for kv, warps in tiles
             for rest in _grid(num_stages=(3, 5), programs=(512,))
         ]
-    tiles3 = [(64, 64, 4), (128, 64, 8), (128, 128, 8)]
+    tiles3 = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
     return [
-        {"rows": rows, "kv_tokens": kv, "num_warps": warps, "num_stages": stages}
-        for (rows, kv, warps), stages in itertools.product(tiles3, (3, 5))
+        {"rows": rows, "kv_tokens": kv, "num_warps": warps} | rest
+        for rows, kv, warps in tiles3
+        for rest in _grid(num_stages=(3, 5), late_values=(False, True))
     ]
 
 
