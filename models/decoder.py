@@ -35,7 +35,7 @@ class Decoder(CausalLM):
             x += self.embed_positions(positions, layout)
         x = layout.constrain(x, "tokens", None)
         ropes = dict.fromkeys(layer.rope for layer in config.layers)
-        rotations = {rope: rotation_at(positions, rope) if rope else None for rope in ropes}
+        rotations = {rope: rotation_at(positions, rope, layout.platform) if rope else None for rope in ropes}
         for index, (layer, options) in enumerate(zip(self.layers, config.layers, strict=True)):
             with jax.named_scope(f"layer_{index}"):
                 attended = attend(

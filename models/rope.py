@@ -77,10 +77,14 @@ def _yarn_magnitude(fields: Fields, factor: float) -> float:
     return magnitude(1)
 
 
-def rotation_at(positions: jax.Array, rope: Rope) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, None, None] * np.array(rope.frequencies, np.float32)
-    # Without the barrier XLA may fuse the trigonometry into every head of every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude))
+def rotation_at(positions: jax.Array, rope: Rope, platform: str | None) -> Rotation:
+    """Once a step. Left alone, XLA would fuse the trigonometry into every head of every layer."""
+    angles = positions.astype(jnp.float32)[:, None] * np.array(rope.frequencies, np.float32)
+    both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1) * rope.magnitude
+    if platform == "cpu":  # jax 0.10 drops barriers before it fuses for a CPU, but never fuses a product
+        both = jnp.matmul(both, np.eye(both.shape[1], dtype=np.float32), precision="highest")
+    cos, sin = jnp.split(jax.lax.optimization_barrier(both)[:, None], 2, axis=-1)
+    return cos, sin
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:

@@ -184,9 +184,9 @@ def _eos_token_ids(*configs: dict[str, Any]) -> tuple[int, ...]:
     for config in configs:
         if (value := config.get("eos_token_id")) is not None:
             ids = value if isinstance(value, list) else [value]
-            if not all(isinstance(token, int) for token in ids):
+            if not all(isinstance(token, int | float) and token % 1 == 0 for token in ids):
                 raise ValueError(
                     f"The model's eos_token_id is {value!r}, but must be an id or a list of ids."
                 )
-            return tuple(ids)
+            return tuple(map(int, ids))
     return ()

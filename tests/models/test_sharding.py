@@ -64,6 +64,7 @@ def test_same_logits_and_only_the_needed_collectives(
     others = np.random.RandomState(1).randint(0, 500, (data - 1) * len(TOKEN_IDS))
     logits = step(model.load_params(), np.concatenate([others, TOKEN_IDS]).astype(np.int32))
     assert_matches_transformers(np.asarray(logits)[-len(TOKEN_IDS) :], case)
+    assert step.as_text().count(" cosine(") <= 1  # rope's angles are computed once, not in each layer
     if expert_parallel:  # only tokens are gathered
         gathered = re.findall(r"= \w+\[([\d,]+)\]\S* all-gather\(", step.as_text())
         assert {shape.split(",")[0] for shape in gathered} == {str(data * len(TOKEN_IDS))}
