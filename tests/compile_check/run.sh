@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Compiles the kernels and the engine's step for TPU v5e, v6e and H100, on a Linux machine with none of them.
+#
+#   tests/compile_check/run.sh [tpu|cuda] [pytest arguments]
+#
+# Each compiler gets a virtual environment of its own, made with $PYTHON. See docs/compile-check.md.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+platforms=(tpu cuda)
+if [[ ${1-} == tpu || ${1-} == cuda ]]; then
+    platforms=("$1")
+    shift
+fi
+
+# Without the first of these, libtpu asks a cloud metadata server which chips it has.
+export TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0
+export ENABLE_RUNTIME_UPTIME_TELEMETRY=0 TPU_LOG_DIR=disabled ALLOW_MULTIPLE_LIBTPU_LOAD=1 JAX_PLATFORMS=cpu
+
+install() {
+    local platform=$1 venv=$2
+    local pip=("$venv/bin/python" -m pip install --quiet --no-compile)
+    "${PYTHON:-python3}" -m venv --clear "$venv"
+    if [[ $platform == tpu ]]; then
+        "${pip[@]}" --editable '.[tpu]' pytest
+    else
+        # The plugin and ptxas are enough to compile: no driver, and none of CUDA's large libraries.
+        "${pip[@]}" --editable . pytest 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
+        "${pip[@]}" "jax-cuda13-plugin==$("$venv/bin/python" -c 'import jaxlib; print(jaxlib.__version__)')"
+    fi
+    touch "$venv/installed"
+}
+
+status=0
+for platform in "${platforms[@]}"; do
+    venv=.venv-compile-$platform
+    [[ $venv/installed -nt pyproject.toml ]] || install "$platform" "$venv"
+    COMPILE_CHECK_PLATFORM=$platform "$venv/bin/python" -m pytest tests/compile_check/check_*.py "$@" || status=$?
+done
+exit $status

@@ -1,0 +1,89 @@
+"""The CPU's step never copies the cache, and the check that says so can fail."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.compile_check import hlo
+from tests.compile_check.shapes import TINY, blueprint
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's compiler")
+
+NUM_PAGES = 8191  # a prime, so that no other array has the cache's size
+CACHE = jax.ShapeDtypeStruct((NUM_PAGES, 16, 3, 64), "float32")
+
+
+def assert_step_is_in_place(engine, bucket):
+    compiled, caches = engine.lower_forward(bucket).compile(), engine.abstract_state.caches
+    hlo.assert_updated_in_place(compiled, caches)
+    assert compiled.memory_analysis().temp_size_in_bytes < hlo.bytes_per_device(caches[0]) / 4, bucket
+
+
+def test_every_bucket(tmp_path):
+    engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES)
+    for bucket in engine.buckets:
+        assert_step_is_in_place(engine, bucket)
+
+
+@pytest.mark.parametrize(
+    "options", [{"kv_cache_dtype": "int8"}, {"data_parallel_size": 2, "tensor_parallel_size": 3}]
+)
+def test_one_token_in_other_layouts(tmp_path, options):
+    """A scatter of one row is the likeliest to become a copy."""
+    engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, **options)
+    assert_step_is_in_place(engine, engine.buckets[0])
+
+
+def write(cache):
+    return cache.at[np.array([3, 9]), 5].set(1)
+
+
+def test_the_check_sees_a_cache_that_is_not_donated():
+    hlo.assert_updated_in_place(jax.jit(write, donate_argnums=0).lower(CACHE).compile(), CACHE)
+    with pytest.raises(AssertionError, match=r"only 0 of .* are aliased"):
+        hlo.assert_updated_in_place(jax.jit(write).lower(CACHE).compile(), CACHE)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda cache: write(jax.lax.optimization_barrier(cache.swapaxes(0, 2)).swapaxes(0, 2)),
+        lambda cache: write(cache.astype("bfloat16")).astype("float32"),
+    ],
+    ids=["relayout", "conversion"],
+)
+def test_the_check_sees_a_copy_of_an_aliased_cache(step):
+    with pytest.raises(AssertionError, match="the cache is copied"):
+        hlo.assert_updated_in_place(jax.jit(step, donate_argnums=0).lower(CACHE).compile(), CACHE)
+
+
+@pytest.mark.parametrize("axis", ["data", "tensor"])
+def test_the_check_tells_the_axis_of_a_collective(axis):
+    mesh = Mesh(np.reshape(jax.devices()[:8], (2, 4)), ("data", "tensor"))
+    x = jax.ShapeDtypeStruct((8, 8), "float32", sharding=NamedSharding(mesh, P(axis)))
+    by_xla = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+    by_hand = jax.jit(
+        jax.shard_map(lambda x: jax.lax.psum(x, axis), mesh=mesh, in_specs=P(axis), out_specs=P())
+    )
+    for program in (by_xla, by_hand):
+        (collective,) = hlo.collectives(program.lower(x).compile())
+        assert hlo.crosses_ranks(collective, mesh) == (axis == "data")
+
+
+@pytest.mark.parametrize("gathered", ["params", "cache"])
+def test_the_check_sees_what_is_gathered(gathered):
+    mesh = Mesh(jax.devices()[:4], "tensor")
+    arrays = {
+        name: jax.ShapeDtypeStruct((8, size), "float32", sharding=NamedSharding(mesh, P("tensor")))
+        for name, size in (("params", 5), ("cache", 7))
+    }
+
+    def step(params, cache):
+        return {"params": 2 * params, "cache": 2 * cache}
+
+    outputs = {name: NamedSharding(mesh, P() if name == gathered else P("tensor")) for name in arrays}
+    compiled = jax.jit(step, out_shardings=outputs).lower(*arrays.values()).compile()
+    assert bool(hlo.gathered_weights(compiled)) == (gathered == "params")
+    assert bool(hlo.gathered_caches(compiled, arrays["cache"])) == (gathered == "cache")
