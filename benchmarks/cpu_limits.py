@@ -1,0 +1,80 @@
+"""On a CPU: the wait for the first text, the peak memory, and how time grows with the number of requests.
+
+    python -m benchmarks.cpu_limits --parts first_text memory linear
+
+The model must be downloaded already. Memory is the resident peak of this process, so it needs Linux or macOS.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+
+from benchmarks.cpu_workloads import Job, make_parser, random_job, report, run_pagejax
+from pagejax import LLM
+from pagejax.runtime.blueprint import Blueprint
+
+GB = 2**30
+NUM_PAGES = 512  # few enough that the job uses them all
+
+
+def first_text(model: str) -> None:
+    print("pagejax generate, with an empty compilation cache")
+    command = [sys.executable, "-m", "pagejax", "generate", model, "--chat", "--prompt=What is JAX?"]
+    with tempfile.TemporaryDirectory() as cache:
+        start = time.perf_counter()
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+            assert process.stdout
+            first_byte = process.stdout.read(1)
+            seconds = time.perf_counter() - start
+            process.stdout.read()
+    if process.returncode or not first_byte:
+        raise RuntimeError("pagejax generate failed.")
+    report("seconds to the first text", seconds, at_most=30)
+
+
+def memory(llm: LLM) -> None:
+    print("Peak memory, compiling included, over 64 prompts of 128 tokens with 16 new tokens each")
+    run_pagejax(llm, random_job([128] * 64, [16] * 64))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(llm.params))
+    pool = NUM_PAGES * Blueprint(llm.engine.options).page_bytes
+    print(f"  peak {peak / GB:.2f} GB, weights {weights / GB:.2f} GB, KV pool {pool / GB:.2f} GB")
+    report("GB beyond weights and pool", (peak - weights - pool) / GB, at_most=1)
+
+
+def linear(llm: LLM) -> None:
+    print("64 and 640 requests of 16 tokens with 8 new tokens each")
+    few, many = (seconds_without_compiling(llm, random_job([16] * n, [8] * n)) for n in (64, 640))
+    print(f"  {few:.2f} s and {many:.2f} s")
+    report("time per request, 640 / 64", many / few / 10, at_most=1.15)
+
+
+def seconds_without_compiling(llm: LLM, job: Job) -> float:
+    while True:
+        compiled, start = llm.engine.compile_seconds, time.perf_counter()
+        run_pagejax(llm, job)
+        if llm.engine.compile_seconds == compiled:
+            return time.perf_counter() - start
+
+
+def main() -> None:
+    parts = ("first_text", "memory", "linear")
+    args = make_parser(__doc__, parts, parts).parse_args()
+    if "first_text" in args.parts:
+        first_text(args.model)
+    if {"memory", "linear"} & set(args.parts):
+        llm = LLM(args.model, dtype="float32", num_pages=NUM_PAGES)
+        if "memory" in args.parts:
+            memory(llm)
+        if "linear" in args.parts:
+            linear(llm)
+
+
+if __name__ == "__main__":
+    main()
