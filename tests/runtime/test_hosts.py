@@ -1,0 +1,141 @@
+"""Two real processes on loopback, joined by jax.distributed over Gloo."""
+
+import contextlib
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from benchmarks.server_process import wait_for
+from pagejax import SamplingParams, StructuredOutputsParams
+from pagejax.runtime.hosts import LOST_HOST_SECONDS
+from tests.models.tiny import write_tiny_checkpoint
+from tests.runtime.support import binary, generate, greedy, prompt, tokens_of
+
+SIZES = ("--page_size=4", "--max_num_seqs=1", "--max_num_batched_tokens=16", "--num_pages=128")
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.fixture
+def start_pair(compilation_cache, tmp_path):
+    """Starts a command twice. Returns the processes, and a function that gives one's output so far."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, second=()):
+            cluster = (f"--coordinator_address={free_address()}", "--num_processes=2")
+            processes = []
+            for index, own in enumerate([(), second]):
+                command = binary(
+                    *arguments, *SIZES, *cluster, f"--process_id={index}", *own, cache=compilation_cache
+                )
+                log = stack.enter_context((tmp_path / f"{index}.log").open("w"))
+                processes.append(stack.enter_context(subprocess.Popen(**command, stdout=log, stderr=log)))
+                stack.callback(processes[-1].kill)
+            return processes, lambda index: (tmp_path / f"{index}.log").read_text()
+
+        yield start
+
+
+def serve(start_pair, folder):
+    processes, log = start_pair("serve", folder, "--port=0", "--data_parallel_size=2")
+    ready = wait_for(
+        lambda: processes[0].poll() is not None or re.search(r"Serving .* (http\S+\d)", log(0)), 600, 0.2
+    )
+    assert ready is not True, log(0)
+    return processes, log, re.search(r"http://[\d.:]+\d", ready[1])[0]
+
+
+def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, tmp_path):
+    own = [
+        {},
+        {"temperature": 0.9, "top_p": 0.9, "seed": 1},
+        {"frequency_penalty": 1.0, "logit_bias": {5: 2.5}},
+    ]
+    own += [{"prompt_logprobs": 1, "logprobs": 1}]
+    lines = [
+        {"prompt_token_ids": prompt(index, 20), "ignore_eos": True} | each for index, each in enumerate(own)
+    ]
+    lines.append({"prompt": "a", "structured_outputs": {"regex": "[a-z]{5}"}})
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    files = (f"--prompt_file={tmp_path / 'in.jsonl'}", f"--output={tmp_path / 'out.jsonl'}")
+    processes, log = start_pair("generate", folder, "--dp=2", "--tp=2", "--max_tokens=9", *files)
+    assert [process.wait(600) for process in processes] == [0, 0], log(0) + log(1)
+
+    results = sorted(
+        map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda r: r["index"]
+    )
+    params = [greedy(9, **each) for each in own]
+    params.append(SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(regex="[a-z]{5}")))
+    expected = generate(llm, [result["prompt_token_ids"] for result in results], params)
+    assert [result["outputs"][0]["token_ids"] for result in results] == tokens_of(expected)
+    assert len(results[3]["prompt_logprobs"]) == 20
+
+
+def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, llm):
+    processes, log, url = serve(start_pair, folder)
+    with pytest.raises(subprocess.TimeoutExpired):
+        processes[1].wait(5)  # several keep-alive messages
+    body = {"prompt": "Hello", "max_tokens": 5, "temperature": 0, "dp_rank": 1, "dp_relax": False}
+    answer = httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False).json()
+    assert answer["choices"][0]["text"] == generate(llm, "Hello", greedy(5))[0].outputs[0].text
+    processes[0].send_signal(signal.SIGTERM)
+    assert [process.wait(60) for process in processes] == [0, 0], log(0) + log(1)
+
+
+def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, folder):
+    (leader, follower), _, url = serve(start_pair, folder)
+    body = {"prompt": "a", "max_tokens": 500, "n": 16, "ignore_eos": True, "stream": True}
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60, trust_env=False) as response:
+        lines = response.iter_lines()
+        next(lines)
+        follower.kill()
+        assert any('"error"' in line for line in lines)
+    assert leader.wait(LOST_HOST_SECONDS + 10) != 0
+
+
+@pytest.mark.parametrize("difference", ["seed", "weights"])
+def test_hosts_that_disagree_refuse_to_start(start_pair, folder, tmp_path, difference):
+    second = (
+        "--seed=1" if difference == "seed" else f"--model={write_tiny_checkpoint(tmp_path / 'other', seed=1)}"
+    )
+    processes, log = start_pair("generate", f"--model={folder}", "--prompt=a", "--dp=2", second=[second])
+    assert [process.wait(300) for process in processes] == [1, 1]
+    for index in range(2):
+        assert re.search(f"hosts disagree on .*{difference}", log(index)), log(index)
+
+
+def test_every_process_of_a_jax_program_may_call_generate(folder, llm, compilation_cache):
+    script = """
+import sys, jax
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
+from pagejax import LLM, SamplingParams
+llm = LLM(sys.argv[3], data_parallel_size=2, max_num_seqs=1, num_pages=8, skip_tokenizer_init=True)
+params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+print("tokens", [output.outputs[0].token_ids for output in llm.generate([[1, 2], [3]], params)])
+try:
+    llm.generate([jax.process_index()], params)
+except ValueError as error:
+    print(error)
+"""
+    address, environment = free_address(), binary(cache=compilation_cache)["env"]
+    commands = [[sys.executable, "-c", script, address, str(index), folder] for index in range(2)]
+    processes = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for command in commands
+    ]
+    try:
+        for process in processes:
+            printed = process.communicate(timeout=300)[0]
+            assert f"tokens {tokens_of(generate(llm, [[1, 2], [3]], greedy(4)))}" in printed
+            assert "hosts disagree on the prompts" in printed
+    finally:
+        for process in processes:
+            process.kill()
