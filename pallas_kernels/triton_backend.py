@@ -3,8 +3,8 @@
 K and V are separate buffers of [pages, kv_heads, page_size, head_dim], so one head's page is one run of
 memory. An int8 cache adds their scales, each [pages, kv_heads, page_size].
 
-A step of decodes is two launches: write and attend, then merge. Any other step is four: write, prefill,
-decode, merge. Their plans depend on the batch alone, so XLA computes them once for all layers.
+A step of decodes is two launches: write and attend, then merge. Any other step writes, then attends and
+merges twice: with large tiles for the prefill chunks, and with small ones for the decodes and drafts.
 """
 
 import jax
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pagejax.pallas_kernels.backends import Buffers
-from pagejax.pallas_kernels.batch import PagedBatch
+from pagejax.pallas_kernels.batch import PagedBatch, query_lens
 from pagejax.pallas_kernels.cache import KVCache
 from pagejax.pallas_kernels.options import AttentionOptions
 from pagejax.pallas_kernels.quantize import dequantize, quantize
-from pagejax.pallas_kernels.triton_decode import decode
-from pagejax.pallas_kernels.triton_prefill import prefill, write
+from pagejax.pallas_kernels.triton_attention import attend_tiles
+from pagejax.pallas_kernels.triton_plans import decode_tiles, prefill_tiles
 from pagejax.pallas_kernels.triton_tuning import Shape, TableEntry, choose_tilings
+from pagejax.pallas_kernels.triton_write import write
 
 HEAD_AXIS = 1
 
@@ -35,7 +36,8 @@ def _stored_form(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
 def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     if k.shape[-1] > _MAX_HEAD_DIM:
         raise ValueError(
-            f"The triton backend serves a head_dim up to {_MAX_HEAD_DIM}, got {k.shape[-1]}. Use the xla backend."
+            f"The triton backend serves a head_dim up to {_MAX_HEAD_DIM}, got {k.shape[-1]}. "
+            "Use the xla backend."
         )
     # Pallas turns to 64-bit offsets above 2**32 bytes, but 32-bit ones wrap at 2**31 elements.
     if dtype.itemsize == 1 and 2**31 < k.size <= 2**32:
@@ -65,12 +67,21 @@ def attend(
     shape = Shape(
         group=q.shape[1] // k.shape[1], head_dim=q.shape[2], q_dtype=q.dtype, cache_dtype=cache.dtype
     )
-    decode_tiling, prefill_tiling = choose_tilings(
-        shape, options.block_sizes, options.decode_only, table_entry
+    small, large = choose_tilings(shape, options.block_sizes, options.decode_only, table_entry)
+    buffers, new_rows, out = cache.buffers, _stored_form(k, v, cache.dtype), None
+    if not options.decode_only:
+        buffers, new_rows = write(new_rows, buffers, batch, options), ()
+        tiles = prefill_tiles(batch, len(q), small.q_tokens + 1, large.q_tokens, options)
+        out, _ = attend_tiles("paged_prefill", q, buffers, batch.page_table, tiles, large, options)
+    return attend_tiles(
+        "paged_decode",
+        q,
+        buffers,
+        batch.page_table,
+        decode_tiles(batch, small.q_tokens, options),
+        small,
+        options,
+        out=out,
+        first_padding=query_lens(batch).sum(),
+        new_rows=new_rows,
     )
-    new_rows = _stored_form(k, v, cache.dtype)
-    if options.decode_only:
-        return decode(q, new_rows, cache.buffers, None, batch, decode_tiling, options)
-    buffers = write(new_rows, cache.buffers, batch, options)
-    out = prefill(q, buffers, batch, decode_tiling.q_tokens + 1, prefill_tiling, options)
-    return decode(q, new_rows, buffers, out, batch, decode_tiling, options)

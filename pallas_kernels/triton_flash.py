@@ -1,4 +1,4 @@
-"""The inner loop of both Triton attention kernels: online softmax of one tile over paged K and V."""
+"""The inner loop of the Triton attention kernel: online softmax of one tile over paged K and V."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,6 @@ from pagejax.pallas_kernels.triton_tiles import Ref, Tile, gather, window_start
 from pagejax.pallas_kernels.triton_tuning import Tiling
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum [rows], sum [rows], output [rows, dim]
-Weights = tuple[jax.Array, jax.Array]  # of one block's values [rows, keys], of the output before it [rows]
 
 _LOG2_E = math.log2(math.e)
 _V_SCALE_GAIN = 64.0  # keeps probability * scale of an int8 cache clear of float16's underflow
@@ -62,9 +61,9 @@ def attend_tile(
             is_seen &= lanes[None, :] >= (window_start(positions, options) - start)[:, None]
         return jnp.where(is_seen, scores, -jnp.inf)
 
-    def weigh(
-        block: jax.Array, scores: jax.Array, old_max: jax.Array, total: jax.Array
-    ) -> tuple[jax.Array, jax.Array, Weights]:
+    def step(block: jax.Array, softmax: Softmax) -> Softmax:
+        old_max, total, out = softmax
+        scores = _dot(q, load(k_ref, block), 1)
         if scale_refs:
             scores *= load(scale_refs[0], block)[None, :]
         if options.soft_cap:
@@ -77,30 +76,9 @@ def attend_tile(
         total = total * decay + weights.sum(1)
         if scale_refs:
             weights *= (load(scale_refs[1], block) * _V_SCALE_GAIN)[None, :]
-        return new_max, total, (weights, decay)
+        return new_max, total, out * decay[:, None] + _dot(weights.astype(q.dtype), load(v_ref, block), 0)
 
-    def add_values(block: jax.Array, out: jax.Array, weights: jax.Array, decay: jax.Array) -> jax.Array:
-        return out * decay[:, None] + _dot(weights.astype(q.dtype), load(v_ref, block), 0)
-
-    def step(block: jax.Array, softmax: Softmax) -> Softmax:
-        highest, total, out = softmax
-        highest, total, weights = weigh(block, _dot(q, load(k_ref, block), 1), highest, total)
-        return highest, total, add_values(block, out, *weights)
-
-    def late_step(block: jax.Array, carry: tuple[Softmax, Weights]) -> tuple[Softmax, Weights]:
-        (highest, total, out), weights = carry
-        scores = _dot(q, load(k_ref, block), 1)
-        out = add_values(jnp.maximum(block - 1, first), out, *weights)
-        highest, total, weights = weigh(block, scores, highest, total)
-        return (highest, total, out), weights
-
-    softmax = empty_softmax(*q.shape)
-    if tiling.late_values:
-        no_weights = (jnp.zeros((len(q), block_kv), jnp.float32), jnp.zeros(len(q), jnp.float32))
-        (highest, total, out), weights = lax.fori_loop(first, end, late_step, (softmax, no_weights))
-        out = add_values(end - 1, out, *weights)
-    else:
-        highest, total, out = lax.fori_loop(first, end, step, softmax)
+    highest, total, out = lax.fori_loop(first, end, step, empty_softmax(*q.shape))
     total = jnp.where(total == 0, 1, total)  # a row may see none of a split's keys
     inverse = (1 / _V_SCALE_GAIN if scale_refs else 1.0) / total
     return out * inverse[:, None], highest + jnp.log(total) * _LOG2_E

@@ -97,7 +97,7 @@ def launch(
     num_stages: int = 1,
     cost: pl.CostEstimate | None = None,
 ) -> list[jax.Array]:
-    """Runs `kernel(*inputs, *updated, *outputs)` on whole arrays. Returns `updated` (in place) and `outputs`."""
+    """Runs `kernel(*inputs, *updated, *outputs)` on whole arrays. Returns `updated` and `outputs`."""
 
     def without_aliases(_: Sequence[Ref], *refs: Ref) -> None:
         kernel(*refs)

@@ -32,9 +32,14 @@ class Tiling:
     kv_tokens: int
     num_warps: int
     num_stages: int  # page ids take half of them: 3 stages fetch K and V one block ahead, 5 two
-    programs: int = 1  # decode only: how many programs share the live keys
-    # Multiplies by a block's V one step late, so that Hopper's tensor cores work during the next softmax.
-    late_values: bool = False
+    programs: int  # how many programs share the keys, if the tiles alone are too few
+    # Splits round down. Where the tensor cores set the pace, a second wave of programs doubles the time.
+    one_wave: bool = False
+
+    @property
+    def min_split_tokens(self) -> int:
+        """A shorter split costs more to start and to merge, token by token, than it saves."""
+        return max(128, 32 * self.q_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +76,7 @@ def choose_tilings(
     rows = prefill.pop("rows")
     prefill["q_tokens"] = sizes.prefill_q or max(rows // shape.group, 1)
     prefill["kv_tokens"] = sizes.prefill_kv or prefill["kv_tokens"]
-    return Tiling(**decode), Tiling(**prefill)
+    return Tiling(**decode), Tiling(**prefill, one_wave=True)
 
 
 def _device_kind() -> str:
@@ -91,4 +96,7 @@ def _default_entry(shape: Shape) -> TableEntry:
     is_float32 = shape.q_dtype.itemsize == 4  # no tensor cores: a dot's operands have to fit in registers
     kv_tokens = 16 if is_float32 else min(16384 // row_bytes, 64)
     shared = {"kv_tokens": kv_tokens, "num_warps": 4, "num_stages": 3}
-    return {"decode": shared | {"programs": 512}, "prefill": shared | {"rows": 32 if is_float32 else 64}}
+    return {
+        "decode": shared | {"programs": 512},
+        "prefill": shared | {"programs": 256, "rows": 32 if is_float32 else 64},
+    }

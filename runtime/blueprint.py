@@ -125,7 +125,7 @@ class Blueprint:
             step,
             donate_argnames="state",
             out_shardings=(shardings_of(self.abstract_state), outputs),
-            compiler_options=_compiler_options(self.platform),
+            compiler_options=_compiler_options(self.platform, self.mesh.size),
         )
         buffer = self.on_each_rank((sum(StepInputs.sizes(bucket)),))
         with self.tracing():
@@ -234,14 +234,17 @@ def _choose_interpret(interpret: bool | None, backend: str, platform: str) -> bo
     return interpret
 
 
-def _compiler_options(platform: str) -> dict[str, Any]:
+def _compiler_options(platform: str, num_devices: int) -> dict[str, Any]:
     if platform == "cpu":
         from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
 
         return dict(CPU_COMPILER_OPTIONS)
     if platform == "gpu":
-        return {
-            "xla_gpu_enable_triton_gemm": False,
+        options = {
+            "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster at batch 64, and needs less tuning
             "xla_gpu_dot_merger_threshold_mb": 0,  # merging Q, K and V would join their weights in every step
         }
+        # Independent kernels overlap, which hides their launches. It is unproven beside collectives.
+        overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+        return options | overlap if num_devices == 1 else options
     return {}

@@ -30,8 +30,11 @@ Candidate = dict[str, int]
 
 _SWEEP_LAYERS = 8
 _MAX_DISAGREEMENT = 0.02  # between two tilings' bfloat16 outputs, relative to their norm
-# The cases of a kernel have the same shapes, so one program serves them all.
-_CASES = {"decode": ("decode_64x4096", "decode_ragged", "decode_64x512"), "prefill": ("prefill_4096",)}
+# The cases of a kernel are padded to the same shapes, so one program serves them all.
+_CASES = {
+    "decode": ("decode_64x4096", "decode_ragged", "decode_64x512", "decode_1x32768"),
+    "prefill": ("prefill_4096",),
+}
 
 
 def _grid(**axes: Sequence[int]) -> list[Candidate]:
@@ -40,7 +43,7 @@ def _grid(**axes: Sequence[int]) -> list[Candidate]:
 
 def _triton_candidates(kernel: str) -> list[Candidate]:
     if kernel == "decode":
-        tiles = [(32, 1), (32, 2), (64, 2), (64, 4), (128, 4)]
+        tiles = [(32, 2), (64, 2), (64, 4), (128, 4)]
         return [
             {"kv_tokens": kv, "num_warps": warps} | rest
             for kv, warps in tiles
@@ -50,7 +53,7 @@ def _triton_candidates(kernel: str) -> list[Candidate]:
     return [
         {"rows": rows, "kv_tokens": kv, "num_warps": warps} | rest
         for rows, kv, warps in tiles3
-        for rest in _grid(num_stages=(3, 5), late_values=(False, True))
+        for rest in _grid(num_stages=(3, 5), programs=(256 * 64 // rows,))
     ]
 
 
@@ -81,12 +84,15 @@ def _search(
     attend: Callable[[Candidate], Attend],
 ) -> list[dict[str, Any]]:
     """Each candidate that fits, with its time on each workload. The best geometric mean comes first."""
-    results, expected = [], None
-    for candidate, program in compile_all(lambda c: workloads[0].compile(attend(c), caches), candidates):
+    results, wrong, expected = [], [], None
+    programs = compile_all(lambda c: workloads[0].compile(attend(c), caches), candidates)
+    for candidate, program in programs:  # before any other workload writes to the same pages
         out = workloads[0].run(program, caches)[-1].astype(jnp.float32)
         expected = out if expected is None else expected
         if not jnp.linalg.norm(out - expected) <= _MAX_DISAGREEMENT * jnp.linalg.norm(expected):
-            raise ArithmeticError(f"{candidate} changes the result.")
+            print(f"  {candidate} CHANGES THE RESULT, and is left out")
+            wrong.append(candidate)
+    for candidate, program in (pair for pair in programs if pair[0] not in wrong):
         seconds = [median_seconds(functools.partial(w.run, program, caches)) / len(w.qs) for w in workloads]
         print(" ", candidate, *(f"{s * 1e6:.1f} us" for s in seconds))
         results.append({"settings": candidate, "seconds": seconds})
@@ -94,7 +100,9 @@ def _search(
 
 
 def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[dict[str, Any]]:
-    workloads = [Workload(setup, setup.cases[name]) for name in _CASES[kernel] if name in setup.cases]
+    cases = [setup.cases[name] for name in _CASES[kernel] if name in setup.cases]
+    num_tokens = sum(new for new, _ in cases[0])
+    workloads = [Workload(setup, lengths, num_tokens) for lengths in cases]
     if measured_backend() == "tpu":
         sizes = (128, 256, 512, 1024, 2048)
         candidates = (

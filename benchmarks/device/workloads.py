@@ -92,10 +92,10 @@ def make_caches(setup: Setup, dtype: np.dtype = DTYPE) -> list[KVCache]:
 class Workload:
     """One batch on shuffled pages, attended once per layer in a single program, as a model's step does."""
 
-    def __init__(self, setup: Setup, lengths: Lengths) -> None:
+    def __init__(self, setup: Setup, lengths: Lengths, min_tokens: int = 1) -> None:
         self.setup, self.lengths = setup, lengths
         new_lens, kv_lens = np.array(lengths, np.int32).T
-        num_tokens = 1 << int(new_lens.sum() - 1).bit_length()
+        num_tokens = 1 << (max(int(new_lens.sum()), min_tokens) - 1).bit_length()
         max_seqs = max(min(num_tokens, 256), len(lengths))
         table = np.zeros((max_seqs, setup.max_pages), np.int32)
         is_used = np.arange(setup.max_pages) * PAGE_SIZE < kv_lens[:, None]

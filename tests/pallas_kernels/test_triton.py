@@ -13,8 +13,7 @@ from pagejax.pallas_kernels import (
     new_kv_cache,
     paged_attention,
     selfcheck,
-    triton_decode,
-    triton_prefill,
+    triton_plans,
 )
 from pagejax.pallas_kernels.options import AttentionOptions
 from pagejax.pallas_kernels.triton_tiles import Tile
@@ -35,8 +34,8 @@ def options(sliding_window=None):
     return AttentionOptions(sliding_window=sliding_window, block_sizes=BlockSizes(), **fixed)
 
 
-def live_tiles(plan):
-    tiles = [Tile(*row[: len(Tile._fields)]) for row in np.asarray(plan).tolist()]
+def live_tiles(columns):
+    tiles = [Tile(*row) for row in np.transpose(columns).tolist()]
     return [tile for tile in tiles if tile.num_tokens]
 
 
@@ -51,6 +50,15 @@ def test_drafts_and_chunks_across_the_edges_of_blocks(sliding_window):
 def test_the_last_split_writes_the_new_token(cache_dtype):
     lengths = [(1, 257), (1, 256), (0, 300), (1, 640), (1, 129)]
     check("triton", make_problem(lengths, num_tokens=4, **LONG), cache_dtype, decode_only=True)
+
+
+@pytest.mark.parametrize("sliding_window", [None, 300])
+def test_a_short_chunk_after_a_long_context_is_split(sliding_window):
+    problem = make_problem([(10, 640), (1, 300), (9, 9)], **LONG)
+    tiling = choose_tilings(LLAMA, SMALLEST, decode_only=False)[1]
+    tiles = triton_plans.prefill_tiles(problem.batch, 64, 9, tiling.q_tokens, options(sliding_window))
+    assert len(live_tiles(triton_plans.split_keys(tiles, 32, tiling, (64, 64))[0])) > len(live_tiles(tiles))
+    check("triton", problem, block_sizes=SMALLEST, sliding_window=sliding_window)
 
 
 def test_more_splits_than_one_merge_step_takes():
@@ -86,9 +94,12 @@ def test_splits_read_each_visible_key_once_in_even_shares(kv_lens, sliding_windo
         query_starts=np.arange(9, dtype=np.int32),
         num_seqs=len(kv_lens),
     )
-    tiling = Tiling(q_tokens=1, kv_tokens=64, num_warps=4, num_stages=3)
-    plan_splits = jax.jit(triton_decode.plan_splits, static_argnums=(1, 2, 3, 4))
-    splits = live_tiles(plan_splits(batch, 8, 64, tiling, options(sliding_window))[0])
+    tiling = Tiling(q_tokens=1, kv_tokens=64, num_warps=4, num_stages=3, programs=64)
+    tiles = triton_plans.decode_tiles(batch, 1, options(sliding_window))
+    splits, partials, _ = triton_plans.split_keys(tiles, 64, tiling, (8, 8))
+    used = [partial for partial in partials[splits.num_tokens > 0].tolist() if partial >= 0]
+    assert used == list(range(len(used))) and len(used) <= 2 * 64
+    splits = live_tiles(splits)
     for seq, kv_len in enumerate(kv_lens):
         keys = [key for tile in splits if tile.seq == seq for key in range(tile.kv_start, tile.kv_end)]
         assert keys == list(range(kv_len))[-(sliding_window or kv_len) :]
@@ -98,7 +109,7 @@ def test_splits_read_each_visible_key_once_in_even_shares(kv_lens, sliding_windo
 
 def test_prefill_tiles_stop_at_the_diagonal_and_start_at_the_window():
     batch = make_problem([(1, 9), (40, 100), (8, 8)]).batch
-    plan = triton_prefill.plan_tiles(batch, num_tokens=64, min_tokens=9, tile_tokens=16, options=options(70))
+    plan = triton_plans.prefill_tiles(batch, num_tokens=64, min_tokens=9, tile_tokens=16, options=options(70))
     spans = [(tile.first_token, tile.num_tokens, tile.kv_start, tile.kv_end) for tile in live_tiles(plan)]
     assert spans == [(33, 8, 23, 100), (17, 16, 7, 92), (1, 16, 0, 76)]
 
@@ -155,6 +166,12 @@ def test_tuned_tiles_at_a_real_size(head_dim, dtype, cache_dtype, decode_only):
     shapes = {"num_tokens": 8 if decode_only else 1024, "max_pages": 512, "num_pages": 512}
     problem = make_problem(lengths, num_heads=8, head_dim=head_dim, dtype=jnp.dtype(dtype), **shapes)
     check("triton", problem, cache_dtype, decode_only=decode_only)
+
+
+@needs_gpu
+def test_split_chunks_at_a_real_size():
+    shapes = {"num_heads": 8, "head_dim": 128, "num_tokens": 128, "max_pages": 512, "num_pages": 1024}
+    check("triton", make_problem([(70, 8000), (1, 3000), (20, 2500)], dtype=BF16, **shapes))
 
 
 @needs_gpu
