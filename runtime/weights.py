@@ -105,21 +105,20 @@ def _by_name(tree: Params) -> dict[str, Any]:
 
 def _place(leaves: list[Any], targets: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
     """Casts and reshards. What is on the engine's devices in another form moves in one program."""
-    mesh = targets[0].sharding.mesh
-    moving = [
-        index
-        for index, leaf in enumerate(leaves)
-        if not _fits(leaf, targets[index])
-        and _device_order(getattr(leaf, "sharding", None)) == _device_order(targets[0].sharding)
-    ]
-    placed = list(leaves)
-    if moving:
-        convert = _converter(tuple(targets[index] for index in moving))
-        with jax.set_mesh(mesh):
-            for index, array in zip(moving, convert([leaves[index] for index in moving]), strict=True):
+    placed, near, order = list(leaves), [], _device_order(targets[0].sharding)
+    with jax.set_mesh(None):  # the caller's may be active
+        for index, (leaf, target) in enumerate(zip(leaves, targets, strict=True)):
+            if _fits(leaf, target):
+                placed[index] = jax.device_put(leaf, target.sharding)
+            elif _device_order(getattr(leaf, "sharding", None)) == order:
+                near.append(index)
+            else:  # sharing no buffer, which the trainer might donate
+                placed[index] = jax.device_put(leaf.astype(target.dtype), target.sharding, may_alias=False)
+        if near:
+            convert = _converter(tuple(targets[index] for index in near))
+            for index, array in zip(near, convert([leaves[index] for index in near]), strict=True):
                 placed[index] = array
-    cast = [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(placed, targets, strict=True)]
-    return list(jax.device_put(cast, [target.sharding for target in targets]))
+    return placed
 
 
 @functools.lru_cache(maxsize=256)

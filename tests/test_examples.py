@@ -13,7 +13,7 @@ from tests.runtime.support import ROOT, binary
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
     folder = write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
-    environment = binary(cache=tmp_path_factory.mktemp("compiled"))["env"]
+    environment = binary(cache=tmp_path_factory.mktemp("compiled"), JAX_DISABLE_MOST_OPTIMIZATIONS="1")["env"]
 
     def run(name, takes_model=True):
         command = [sys.executable, ROOT / "examples" / f"{name}.py", *[folder] * takes_model]

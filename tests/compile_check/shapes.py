@@ -25,7 +25,9 @@ def _config(family, *, layers, hidden, mlp, heads, kv_heads, head_dim, vocab, co
 
 
 # fmt: off
-TINY = _config("llama", layers=2, hidden=48, mlp=80, heads=9, kv_heads=3, head_dim=64, vocab=300, context=2048)
+TINY = _config(
+    "llama", layers=2, hidden=48, mlp=90, heads=9, kv_heads=3, head_dim=64, vocab=300, context=2048,
+)
 SMOLLM2 = _config(
     "llama", layers=30, hidden=576, mlp=1536, heads=9, kv_heads=3, head_dim=64, vocab=49152, context=8192,
     tie_word_embeddings=True,

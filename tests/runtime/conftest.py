@@ -6,6 +6,22 @@ from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import small_llm
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _subprocesses_compile_quickly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Compiling is most of a tiny model's time. This skips LLVM's passes, and none of XLA's own."""
+    skip_passes = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", skip_passes)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))

@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 
-import httpx
 import pytest
 
 from benchmarks.server_process import wait_for
@@ -54,6 +54,13 @@ def serve(start_pair, folder):
     return processes, log, re.search(r"http://[\d.:]+\d", ready[1])[0]
 
 
+def complete(url, body):
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+
+
 def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, tmp_path):
     own = [
         {},
@@ -85,7 +92,7 @@ def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, l
     with pytest.raises(subprocess.TimeoutExpired):
         processes[1].wait(5)  # several keep-alive messages
     body = {"prompt": "Hello", "max_tokens": 5, "temperature": 0, "dp_rank": 1, "dp_relax": False}
-    answer = httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False).json()
+    answer = json.load(complete(url, body))
     assert answer["choices"][0]["text"] == generate(llm, "Hello", greedy(5))[0].outputs[0].text
     processes[0].send_signal(signal.SIGTERM)
     assert [process.wait(60) for process in processes] == [0, 0], log(0) + log(1)
@@ -94,11 +101,10 @@ def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, l
 def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, folder):
     (leader, follower), _, url = serve(start_pair, folder)
     body = {"prompt": "a", "max_tokens": 500, "n": 16, "ignore_eos": True, "stream": True}
-    with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60, trust_env=False) as response:
-        lines = response.iter_lines()
+    with complete(url, body) as lines:
         next(lines)
         follower.kill()
-        assert any('"error"' in line for line in lines)
+        assert any(b'"error"' in line for line in lines)
     assert leader.wait(LOST_HOST_SECONDS + 10) != 0
 
 

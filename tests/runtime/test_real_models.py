@@ -7,6 +7,8 @@ import pytest
 from pagejax import LLM
 from tests.runtime.support import ROOT, SMOLLM2, generate, greedy
 
+pytestmark = pytest.mark.optimised
+
 MODELS = {"smollm2": SMOLLM2, "gpt2": "openai-community/gpt2"}
 
 

@@ -44,7 +44,8 @@ def own(_own, dense):
 
 
 def device_bytes():
-    return sum(array.nbytes for array in jax.live_arrays())
+    shards = (shard.data for array in jax.live_arrays() for shard in array.addressable_shards)
+    return sum({data.unsafe_buffer_pointer(): data.nbytes for data in shards}.values())
 
 
 def test_a_swap_forgets_the_cache_and_compiles_nothing(own, dense, other):
@@ -197,7 +198,7 @@ def test_it_works_inside_a_running_event_loop(own, dense):
 def test_saved_weights_open_on_another_mesh(own, other, tmp_path):
     own.update_params(other.params)
     own.save(tmp_path / "saved")
-    with pytest.raises(OSError, match="exists"):
+    with pytest.raises(ValueError, match="already holds"):
         own.save(tmp_path / "saved")
     restored = small_llm(tmp_path / "saved", max_num_seqs=1, tensor_parallel_size=min(2, jax.device_count()))
     assert_greedy(other, generate(restored, "with its tokenizer", greedy(4)), 4)

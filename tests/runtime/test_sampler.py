@@ -8,6 +8,8 @@ from pagejax.runtime import sampler
 from pagejax.runtime.layout import Controls
 from tests.runtime.support import log_softmax
 
+pytestmark = pytest.mark.optimised
+
 VOCAB = 6001
 truncate, draw = jax.jit(sampler.truncate), jax.jit(sampler.draw)
 
