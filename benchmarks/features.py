@@ -109,9 +109,8 @@ def structured(args: argparse.Namespace) -> None:
     (output,) = llm.chat([{"role": "user", "content": "Describe a city as JSON."}], params, use_tqdm=False)
     ended = [sample.text for sample in output.outputs if sample.finish_reason == "stop"]
     cities = [City.model_validate_json(text) for text in ended]  # raises on a wrong one
-    print(
-        f"  {len(cities)} of the {len(ended)} answers that ended are valid; preemptions: {output.metrics.num_preemptions}"
-    )
+    print(f"  {len(cities)} of the {len(ended)} answers that ended are valid")
+    print(f"  preemptions: {output.metrics.num_preemptions}")
 
 
 def int8(args: argparse.Namespace) -> None:

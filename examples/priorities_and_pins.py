@@ -28,7 +28,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             if output.finished:
                 metrics = output.metrics
                 print(
-                    f"{output.request_id} ended on rank {metrics.dp_rank}, evictions: {metrics.num_preemptions}"
+                    f"{output.request_id} ended on rank {metrics.dp_rank}, evicted: {metrics.num_preemptions}"
                 )
 
 

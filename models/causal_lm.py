@@ -174,7 +174,7 @@ def _dense_attention(positions: jax.Array, mask: jax.Array) -> Attend:
         scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
         scores = soft_capped(scores * (head_dim**-0.5 if scale is None else scale), soft_cap)
         visible = causal if sliding_window is None else causal & (distance < sliding_window)
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, np.finfo(np.float32).min))
         return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
 
     return attend

@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 
 from pagejax.models.causal_lm import CausalLM, Params, check_shapes, weight_shapes
 from pagejax.models.config import read_json
-from pagejax.models.hub import SIDE_FILES
+from pagejax.models.hub import GENERATION_FILE, TOKENIZER_FILES, find_folder
 from pagejax.models.weights import Loader, Targets
 
 if TYPE_CHECKING:
@@ -33,12 +33,18 @@ Keys = tuple[Any, ...]
 
 
 def save_checkpoint(
-    source: "ModelSource", params: Params, directory: str | os.PathLike[str], overwrite: bool = False
+    source: "ModelSource",
+    params: Params,
+    directory: str | os.PathLike[str],
+    overwrite: bool = False,
+    *,
+    tokenizer: str | None = None,
 ) -> None:
     """Writes weights, config and tokenizer as one folder that `open_model` and `LLM` load on any mesh.
 
     The folder appears whole or not at all. Every process that holds a part of `params` must call this, with a
     directory that they share. `overwrite` replaces an earlier checkpoint of this kind, and nothing else.
+    `tokenizer` is a folder or hub id to take in place of the model's own.
     """
     import orbax.checkpoint as ocp
 
@@ -47,6 +53,7 @@ def save_checkpoint(
     target = Path(directory).expanduser().resolve()
     source._module.with_params(params)  # refuses a tree that could not be loaded again
     _check_target(target, overwrite)
+    tokenizer_folder = find_folder(tokenizer)[0] if tokenizer else source.folder
     is_leader = jax.process_index() == 0
     suffix = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(4), np.uint8))
     staging = target.with_name(f".{target.name}.partial-{np.asarray(suffix, np.uint8).tobytes().hex()}")
@@ -55,7 +62,7 @@ def save_checkpoint(
         with ocp.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(staging / _PARAMS, params)
         if is_leader:
-            _write_side_files(source, params, staging)
+            _write_side_files(source, tokenizer_folder, params, staging)
             _check_target(target, overwrite)
             _replace(target, staging)
     except OSError as error:
@@ -75,11 +82,12 @@ def _check_target(target: Path, overwrite: bool) -> None:
         raise ValueError(f"{target} already holds a checkpoint. Choose another folder, or set overwrite.")
 
 
-def _write_side_files(source: "ModelSource", params: Params, folder: Path) -> None:
-    for path in (path for pattern in SIDE_FILES for path in source.folder.glob(pattern)):
-        copy = folder / path.relative_to(source.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+def _write_side_files(source: "ModelSource", tokenizer_folder: Path, params: Params, folder: Path) -> None:
+    for origin, patterns in ((tokenizer_folder, TOKENIZER_FILES), (source.folder, [GENERATION_FILE])):
+        for path in (path for pattern in patterns for path in origin.glob(pattern)):
+            copy = folder / path.relative_to(origin)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     config = {name: value for name, value in source.config.items() if name != "torch_dtype"}
     config["dtype"] = max(jax.tree.leaves(params), key=np.size).dtype.name
     files = sorted((folder / _PARAMS).rglob("d/*"))  # TensorStore's data files
@@ -108,6 +116,10 @@ def is_orbax_folder(folder: Path) -> bool:
     return (folder / _MANIFEST).exists() or bool(_saved_trees(folder))
 
 
+def is_step_folder(folder: Path) -> bool:
+    return not (folder / _MANIFEST).exists() and bool(_saved_trees(folder))
+
+
 def find_config_folder(folder: Path) -> Path:
     """The folder with config.json: this one, or for a step folder also the two above it."""
     for candidate in (folder, *folder.parents[:2]) if is_orbax_folder(folder) else (folder,):
@@ -115,8 +127,8 @@ def find_config_folder(folder: Path) -> Path:
             return candidate
     if is_orbax_folder(folder):
         raise ValueError(
-            f"{folder} holds Orbax weights but no config.json. Name the model that they belong to with the "
-            "config option, or copy its config.json and tokenizer files beside the step folders."
+            f"{folder} holds Orbax weights but no config.json. Name the model that they belong to with "
+            "hf_config_path (`config` of open_model), or copy its config and tokenizer beside the steps."
         )
     refuse_manager_root(folder)
     raise ValueError(f"{folder} has no config.json. Give a Hugging Face folder, an Orbax folder or a hub id.")
@@ -221,7 +233,7 @@ def _find_weights(
     return ranked[0][0], {name: keys[1:] for name, keys in found.items()}
 
 
-def _keys(path: jax.tree_util.KeyPath) -> Keys:
+def _keys(path: Keys) -> Keys:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 

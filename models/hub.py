@@ -6,8 +6,8 @@ from pathlib import Path
 from pagejax.models.safetensors_files import INDEX_FILE, weight_files
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# All that a model needs besides config.json and its weights.
-SIDE_FILES = (
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
     "merges.txt",
     "tokenizer_config.json",
@@ -16,7 +16,6 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "generation_config.json",
 )
 
 
@@ -34,12 +33,14 @@ def find_folder(model: str) -> tuple[Path, bool]:
 
     import huggingface_hub
 
-    patterns = ["config.json", INDEX_FILE, *SIDE_FILES]
+    patterns = ["config.json", INDEX_FILE, GENERATION_FILE, *TOKENIZER_FILES]
     with contextlib.suppress(OSError, ValueError):
         folder = Path(
             huggingface_hub.snapshot_download(model, allow_patterns=patterns, local_files_only=True)
         )
-        if (folder / "config.json").exists() and any((folder / name).exists() for name in _VOCABULARY_FILES):
+        # Another library may have cached the tokenizer alone.
+        needed = (["config.json"], _VOCABULARY_FILES, [INDEX_FILE, "model.safetensors"])
+        if all(any((folder / name).exists() for name in names) for names in needed):
             return folder, True
     try:
         return _download(model, patterns), True

@@ -103,7 +103,7 @@ def open_model(
     folder = find_config_folder(weights_folder if config is None else hub.find_folder(os.fspath(config))[0])
     values = read_json(folder / "config.json")
     module = build_abstract_module(values)
-    generation_file = folder / "generation_config.json"
+    generation_file = folder / hub.GENERATION_FILE
     generation_config = read_json(generation_file) if generation_file.exists() else {}
     loader: Loader | None = None
     if load_format == "dummy":

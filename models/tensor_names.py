@@ -49,7 +49,7 @@ def decoder_tensors(stored: Tensors, config: DecoderConfig) -> Tensors:
     """Views of the stored tensors under the decoder's names. What is not understood keeps its name."""
     is_gpt2 = config.learned_positions
     renames = _GPT2_RENAMES if is_gpt2 else _GEMMA_RENAMES if config.output_norms else _RENAMES
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
         name = _PREFIX.sub("", name)
         if _LEFTOVER.search(name):

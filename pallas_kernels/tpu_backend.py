@@ -81,7 +81,8 @@ def attend(
     grouped = q.reshape(len(q), cache.num_kv_heads, -1, head_dim).swapaxes(0, 1)
     rows = _pad_lanes(grouped.reshape(cache.num_kv_heads, -1, head_dim))
     strip = cache.buffers[0].shape[2]
-    values, scales = _token_rows(*(x.reshape(-1, strip, *x.shape[1:]) for x in (k, v)), cache.dtype)
+    k, v = (x.reshape(-1, strip, *x.shape[1:]) for x in (k, v))
+    values, scales = _token_rows(k, v, cache.dtype)
     new = (values,) if scales is None else (values, _pad_lanes(jnp.repeat(scales, strip, axis=-1)))
 
     out, buffers = _call_kernel(rows, new, cache, batch, tiling, options)

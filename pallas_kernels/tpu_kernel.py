@@ -91,7 +91,7 @@ class TileKernel:
     def _first_position(self, segment: jax.Array) -> jax.Array:
         """The start of the first page that the segment sees."""
         if self.options.sliding_window is None:
-            return jnp.int32(0)
+            return jnp.zeros((), jnp.int32)
         first_new = self.segments.origin[segment] + self.segments.start[segment]
         oldest = jnp.maximum(first_new + 1 - self.options.sliding_window, 0)
         return oldest - lax.rem(oldest, self.mover.page_size)

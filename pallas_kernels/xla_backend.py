@@ -182,7 +182,7 @@ def _attend_prefills(
         _, total, acc = lax.fori_loop(first_block, -(-end // block), attend_block, start)
         return out.at[rows].set(acc / total[..., None], mode="drop")
 
-    return lax.fori_loop(0, num_tiles, attend_tile, out.reshape(-1, head_dim)).reshape(q.shape)
+    return jnp.reshape(lax.fori_loop(0, num_tiles, attend_tile, out.reshape(-1, head_dim)), q.shape)
 
 
 def _default_sizes(num_decodes: int) -> tuple[int, int, int]:

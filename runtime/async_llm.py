@@ -123,6 +123,9 @@ class AsyncLLM:
             from pagejax.runtime.llm import LLM
 
             model = LLM(model, **options).engine
+            if model.spans_hosts:
+                model.close()
+                raise ValueError("AsyncLLM runs on one host. On several, use `pagejax serve` or LLM.")
         elif options:
             raise ValueError(f"An Engine has its options already, so {', '.join(options)} cannot be set.")
         self.engine = model

@@ -120,7 +120,7 @@ class Blueprint:
             model = self.model.module(params)
             return forward(model, state, buffer, bucket=bucket, mesh=self.mesh, interpret=self.interpret)
 
-        outputs = StepOutputs(self.for_host, self.by_rank, self.by_rank)
+        outputs = StepOutputs._make([self.for_host, self.by_rank, self.by_rank])
         jitted = jax.jit(
             step,
             donate_argnames="state",
@@ -210,6 +210,8 @@ def shardings_of(abstract: Any) -> Any:
 def _make_mesh(options: EngineOptions, devices: Sequence[Any] | None) -> Mesh:
     shape = (options.data_parallel_size, options.tensor_parallel_size)
     available = list(jax.devices() if devices is None else devices)
+    if devices is None and math.prod(shape) < len(available):  # each host then has an engine of its own
+        devices = available = list(jax.local_devices())
     if math.prod(shape) > len(available):
         hint = " On a CPU, set JAX_NUM_CPU_DEVICES before importing JAX." * (available[0].platform == "cpu")
         raise ValueError(

@@ -1,5 +1,6 @@
 """Reads a caller's own mesh as data and tensor parallelism."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ def devices_and_sizes(
     given = {name: check_int(name, options[name], 1) for name in _SIZES if name in options}
     if mesh is None:
         mesh = _mesh_of(params)
-        if mesh is None or (given and np.prod(list(given.values())) != mesh.size):
+        if mesh is None or not _can_fill(mesh.size, list(given.values())):
             return None, {}
     if not isinstance(mesh, jax.sharding.Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}.")
@@ -37,6 +38,10 @@ def devices_and_sizes(
     if data * tensor != mesh.size:
         raise ValueError(f"The mesh has {mesh.size} devices, which {given} cannot fill.")
     return list(grid.flat), dict(zip(_SIZES, (data, tensor), strict=True))
+
+
+def _can_fill(num_devices: int, sizes: list[int]) -> bool:
+    return math.prod(sizes) == num_devices if len(sizes) == 2 else num_devices % math.prod(sizes) == 0
 
 
 def _mesh_of(params: Params | None) -> jax.sharding.Mesh | None:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from pagejax.models import Params, save_checkpoint
 from pagejax.runtime import hosts
 from pagejax.runtime.blueprint import Blueprint
@@ -19,6 +21,7 @@ from pagejax.runtime.packing import Packer, RankRows
 from pagejax.runtime.runner import Needs, Runner, StepResult
 from pagejax.runtime.sampling_params import SamplingParams, defaults_from_generation_config
 from pagejax.runtime.sequence import PreparedRequest
+from pagejax.runtime.sequence import Sequence as Sample
 from pagejax.runtime.startup import check_devices
 from pagejax.runtime.tokenizer import Tokenizer
 from pagejax.runtime.trace import TraceWriter
@@ -57,6 +60,8 @@ class Engine:
         make_runner: Callable[[Blueprint], Runner] = Runner,
     ) -> None:
         self.options = options
+        if params is not None and options.load_format != "auto":
+            raise ValueError("load_format has no effect when params are given. Leave it out.")
         hosts.join(options)
         self._blueprint = blueprint = Blueprint(options, devices, params=params)
         self.spans_hosts = blueprint.mesh.is_multi_process
@@ -85,7 +90,8 @@ class Engine:
         self.runner.allocate()
         self._packer = Packer(blueprint)
         self._ledger = Ledger(options.seed, self.tokenizer)
-        self.prepare_request = Intake(blueprint, self.tokenizer, self._router.check).prepare
+        self._intake = Intake(blueprint, self.tokenizer, self._router.check)
+        self.prepare_request = self._intake.prepare
         self._in_flight: _Flight | None = None
         self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
         self._is_closed = False
@@ -152,7 +158,7 @@ class Engine:
     def _commit(self, flight: _Flight) -> None:
         ledger, router = self._ledger, self._router
         new_tokens: dict[str, list[int]] = {}
-        ended = []
+        ended: list[Sample] = []
         if flight.result and ledger.sequences:  # else nobody is left to wait for it
             new_tokens, ended = ledger.record_result(
                 flight.result, flight.rows, flight.drafts, flight.weight_version
@@ -167,7 +173,12 @@ class Engine:
         if self.options.num_speculative_tokens:
             self._drafts = ledger.next_drafts(new_tokens, flight.drafts)
         if self._trace:
-            self._trace.add_step(flight.start_time, time.monotonic(), flight.plans)
+            try:
+                self._trace.add_step(flight.start_time, time.monotonic(), flight.plans)
+            except OSError as error:  # no reason to fail requests
+                _logger.warning("The trace ends here: %s.", error)
+                self._trace.close()
+                self._trace = None
 
     def _land(self) -> None:
         """Commits the step in flight, if any."""
@@ -187,6 +198,7 @@ class Engine:
     def warm_up(self, show_progress: bool = True) -> None:
         """Compiles every program now, rather than when a batch first needs it."""
         self._check_open()
+        self._intake.warm_up()
         self.runner.warm_up(show_progress)
 
     @property
@@ -216,7 +228,10 @@ class Engine:
     @property
     def params(self) -> Params:
         self._check_open()
-        return self._weights.get()
+        params: Params = jax.tree.map(
+            lambda array: array, self._weights.get()
+        )  # the caller may edit the tree
+        return params
 
     def update_params(self, params: Params) -> None:
         """Swaps the weights. Open requests keep their tokens and compute their KV again."""
@@ -225,7 +240,8 @@ class Engine:
         self._restart_requests()
 
     def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
-        save_checkpoint(self._blueprint.source, self.params, directory, overwrite=overwrite)
+        source, tokenizer = self._blueprint.source, self.options.tokenizer
+        save_checkpoint(source, self.params, directory, overwrite, tokenizer=tokenizer)
 
     def sleep(self, level: int = 1) -> None:
         """Frees the KV cache, and at level 2 the weights too. Open requests wait for `wake_up`."""
@@ -258,7 +274,8 @@ class Engine:
         self._router.preempt_all()
 
     def _awake_params(self) -> Params:
-        params = self.params
+        self._check_open()
+        params = self._weights.get()
         if not self.runner.is_allocated:
             raise RuntimeError("The engine is asleep. Call wake_up first.")
         return params

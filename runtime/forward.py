@@ -19,12 +19,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StepState(NamedTuple):
-    """What stays on the devices between steps. The ranks' parts are joined along the first axis."""
+    """What stays on the devices between steps, or its shapes. The ranks' parts join along the first axis."""
 
     caches: tuple[KVCache, ...]  # one per layer
-    page_table: jax.Array  # int32 [slots, max_pages]; a step brings only the entries that changed
-    last_tokens: jax.Array  # int32 [slots], so that a step can start before the host has seen them
-    hidden: jax.Array  # [max tokens, hidden], of the latest step, for prompt logprobs
+    page_table: Any  # int32 [slots, max_pages]; a step brings only the entries that changed
+    last_tokens: Any  # int32 [slots], so that a step can start before the host has seen them
+    hidden: Any  # [max tokens, hidden], of the latest step, for prompt logprobs
 
 
 class StepOutputs(NamedTuple):

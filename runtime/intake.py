@@ -1,5 +1,6 @@
 """Checks a request and builds its sequences. It changes nothing shared, so any thread may call it."""
 
+import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -93,6 +94,11 @@ class Intake:
             raise InvalidRequestError(str(error), field) from error
         return request
 
+    def warm_up(self) -> None:
+        """Builds the grammars' token trie, which would otherwise stall all streams on its first use."""
+        with contextlib.suppress(InvalidRequestError):  # a request that needs it is told why there is none
+            self._grammars.vocabulary()
+
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             if self._tokenizer is None:
@@ -156,7 +162,7 @@ class Intake:
         last_rank = self._blueprint.num_ranks - 1
         placement = {
             "arrival_time": now,
-            "priority": 0 if priority is None else check_int("priority", priority),
+            "priority": 0 if priority is None else check_int("priority", priority, 1 - 2**63),
             "deadline": None if deadline is None else now + check_float("deadline", deadline, 0),
             "dp_rank": None if dp_rank is None else check_int("dp_rank", dp_rank, 0, last_rank),
             "dp_relax": dp_relax is None or check_bool("dp_relax", dp_relax),

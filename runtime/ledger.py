@@ -80,12 +80,11 @@ class Ledger:
         """Waits for a step. Returns each sequence's new tokens, and the sequences that these ended."""
         tokens_by_rank = np.asarray(result.tokens).reshape(len(rows), -1).tolist()
         scores = HostScores(result.scores, len(rows), self._tokenizer) if result.scores else None
-        if result.prompt_scores:
-            record_prompt_logprobs(
-                rows, [HostScores(s, len(rows), self._tokenizer) for s in result.prompt_scores]
-            )
+        chunks = [HostScores(chunk, len(rows), self._tokenizer) for chunk in result.prompt_scores]
+        ended = record_prompt_logprobs(rows, chunks)
+        for sequence in ended:
+            sequence.finish("error", _failure(sequence))
         new_tokens: dict[str, list[int]] = {}
-        ended = []
         now, changed = time.monotonic(), self._changed
         for rank, (rank_rows, tokens) in enumerate(zip(rows, tokens_by_rank, strict=True)):
             for row, sequence in enumerate(rank_rows.sampled):

@@ -1,5 +1,6 @@
 """Offline generation."""
 
+import dataclasses
 import itertools
 import numbers
 import os
@@ -21,6 +22,8 @@ from pagejax.runtime.outputs import RequestOutput
 from pagejax.runtime.sampling_params import SamplingParams
 from pagejax.runtime.sequence import PreparedRequest
 from pagejax.runtime.tokenizer import Tokenizer
+from pagejax.runtime.tool_calls import detect_tool_format
+from pagejax.runtime.tool_use import ToolUse
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -109,11 +112,22 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, whose keywords it takes, for one conversation or a list of them."""
         tokenizer = self.get_tokenizer()
+        tool_use = ToolUse(tools or (), tool_choice)
+        if tool_use.functions and not tokenizer.takes_tools:
+            message = f"The chat template of {self.engine.options.model} takes no tools. Leave tools out."
+            raise InvalidRequestError(message, "tools")
+        tool_format = detect_tool_format(tokenizer.chat_template or "") if tool_use.functions else None
+        if tool_format:
+            sampling_params = _for_tools(sampling_params, tool_use.sampling(tokenizer, tool_format))
+        elif tool_use.is_forced:
+            message = "tool_choice can force calls only in the Hermes and Llama 3 JSON formats."
+            raise InvalidRequestError(message, "tool_choice")
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
         texts = [
@@ -121,7 +135,7 @@ class LLM:
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tools=tools,
+                tools=tools if tool_use.functions else None,
                 chat_template_kwargs=chat_template_kwargs,
             )
             for conversation in conversations
@@ -131,6 +145,8 @@ class LLM:
         outputs = self.generate(prompts, sampling_params, **keywords)
         for output, text in zip(outputs, texts, strict=True):
             output.prompt = text
+            for sample in output.outputs:
+                sample.tool_calls = tool_use.calls_in(sample.text, tool_format) if tool_format else None
         return outputs
 
     def get_tokenizer(self) -> Tokenizer:
@@ -172,7 +188,7 @@ class LLM:
 
 
 def run_batch(engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: bool) -> Iterator[RequestOutput]:
-    """Yields each request's final output as it ends. An interruption leaves the engine empty."""
+    """Yields every output, each request's finished one last. An interruption leaves the engine empty."""
     load = engine.stats()
     if load.num_waiting or any(rank.num_running for rank in load.ranks):
         raise RuntimeError("The engine has open requests from add_request. Step or abort them first.")
@@ -183,15 +199,26 @@ def run_batch(engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: boo
             engine.submit(request)
         with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
             while engine.has_unfinished_requests():
-                for output in [output for output in engine.step() if output.finished]:
-                    num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
-                    progress.set_postfix_str(f"{num_tokens} tokens", refresh=False)
-                    progress.update()
+                for output in engine.step():
+                    if output.finished:
+                        num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
+                        progress.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                        progress.update()
                     yield output
     except BaseException:
         engine.reset()
         engine.step()
         raise
+
+
+def _for_tools(params: Any, changes: Mapping[str, Any]) -> Any:
+    if isinstance(params, Sequence) and not isinstance(params, str):
+        return [_for_tools(each, changes) for each in params]
+    params = params or SamplingParams()
+    if not isinstance(params, SamplingParams) or params.structured_outputs:
+        message = "With tools, give a SamplingParams that has no structured_outputs."
+        raise InvalidRequestError(message, "structured_outputs")
+    return dataclasses.replace(params, **changes)
 
 
 def _as_batch(prompts: Any) -> list[Prompt]:

@@ -1,5 +1,6 @@
 """Reads the sampler's scores into the dictionaries that callers see."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,6 +9,7 @@ from pagejax.runtime.blueprint import SCORE_ROWS
 from pagejax.runtime.outputs import Logprob, Logprobs
 from pagejax.runtime.packing import RankRows
 from pagejax.runtime.sampler import Scores
+from pagejax.runtime.sequence import Sequence
 from pagejax.runtime.tokenizer import Tokenizer
 
 
@@ -32,7 +34,9 @@ class HostScores:
         return self._tokenizer.token_bytes(token).decode(errors="replace")
 
 
-def record_prompt_logprobs(rows: Iterable[RankRows], chunks: list[HostScores]) -> None:
+def record_prompt_logprobs(rows: Iterable[RankRows], chunks: list[HostScores]) -> list[Sequence]:
+    """Returns the sequences that met a NaN. With `max_tokens=0`, no sampled token would show it."""
+    failed = {}
     for rank, rank_rows in enumerate(rows):
         for index, (sequence, position) in enumerate(rank_rows.scored):
             request, (chunk, row) = sequence.request, divmod(index, SCORE_ROWS)
@@ -40,6 +44,9 @@ def record_prompt_logprobs(rows: Iterable[RankRows], chunks: list[HostScores]) -
             # A sequence that was preempted scores its first positions again.
             if known is not None and len(known) == position and sequence.finish_reason is None:
                 token = request.prompt_token_ids[position]
-                known.append(
-                    chunks[chunk].at(rank, row, token, params.prompt_logprobs or 0, params.detokenize)
-                )
+                logprobs = chunks[chunk].at(rank, row, token, params.prompt_logprobs or 0, params.detokenize)
+                if math.isnan(logprobs[token].logprob):
+                    failed[sequence.id] = sequence
+                else:
+                    known.append(logprobs)
+    return list(failed.values())

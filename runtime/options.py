@@ -105,6 +105,8 @@ class EngineOptions:
         for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
             if getattr(self, name) is not None and self.scheduling_policy != policy:
                 raise ValueError(f"{name} has no effect unless scheduling_policy is {policy}.")
+        if self.max_background_prefill_tokens and self.scheduling_policy == "fcfs":
+            raise ValueError("max_background_prefill_tokens has no effect under fcfs: nothing is background.")
         if self.host_cache_gb and not self.enable_prefix_caching:
             raise ValueError("host_cache_gb extends the prefix cache, so it needs enable_prefix_caching.")
         if self.tokenizer and self.skip_tokenizer_init:

@@ -20,6 +20,12 @@ Logprobs = dict[int, Logprob]
 
 
 @dataclasses.dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON, as the model wrote it
+
+
+@dataclasses.dataclass(slots=True)
 class CompletionOutput:
     """One sample of a request, as far as it has come."""
 
@@ -30,6 +36,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None  # "error": the logits were not finite, or the grammar failed
     stop_reason: int | str | None  # the stop string or stop token id, None for EOS; an error's cause
+    tool_calls: list[ToolCall] | None = None  # those in `text`, from `LLM.chat` with tools
 
 
 @dataclasses.dataclass(slots=True)

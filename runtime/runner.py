@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,8 +41,8 @@ class PackedStep:
     slot_loads: list[tuple[int, int, TokenTables]]  # (rank, slot, its rows of the tables)
     table_writes: list[Pairs]  # (index, page), those that the buffer has no room for
     prompt_targets: list[Pairs]  # (index of a token in the step, the prompt token after it)
-    page_saves: list[Pairs]
-    page_loads: list[Pairs]
+    page_saves: Sequence[Pairs]
+    page_loads: Sequence[Pairs]
 
 
 class StepResult(NamedTuple):
@@ -79,10 +80,11 @@ class Runner:
             self._all_allowed.clear()
 
     def recover(self) -> None:
-        """Allocates anew if an interrupted call took the donated state and gave none back."""
-        if self.is_allocated and any(
-            array.is_deleted() for array in jax.tree.leaves((self._state, self._tables))
-        ):
+        """Allocates anew if a call that took the donated state failed or was interrupted."""
+        try:
+            if self.is_allocated:
+                jax.block_until_ready((self._state, self._tables))
+        except RuntimeError:
             self.release()
             self.allocate()
 

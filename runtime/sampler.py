@@ -147,4 +147,4 @@ def _blocks(x: jax.Array) -> jax.Array:
 
 def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     """`x[i, indices[i]]` for each row i."""
-    return jax.vmap(lambda row, index: row[index])(x, indices)
+    return jnp.asarray(jax.vmap(lambda row, index: row[index])(x, indices))

@@ -79,9 +79,8 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def _check_combinations(self) -> None:
-        for name in ("top_p", "repetition_penalty"):
-            if getattr(self, name) == 0:
-                raise InvalidRequestError(f"{name} must be above 0.", name)
+        if self.top_p == 0:
+            raise InvalidRequestError("top_p must be above 0.", "top_p")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             message = f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})."
             raise InvalidRequestError(message, "min_tokens")
@@ -143,7 +142,7 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (check_int, 0, MAX_LOGPROBS),
     "presence_penalty": (check_float, -2, 2),
     "frequency_penalty": (check_float, -2, 2),
-    "repetition_penalty": (check_float, 0),
+    "repetition_penalty": (check_float, 1e-6, 1e6),  # beyond these, float32 logits may overflow
     "logit_bias": (_check_bias,),
     "detokenize": (check_bool,),
     "skip_special_tokens": (check_bool,),

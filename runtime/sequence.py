@@ -72,7 +72,9 @@ class Sequence:
         """Takes the next token, which may end the sequence."""
         self.token_ids.append(token)
         params, length = self.request.params, len(self.token_ids)
-        if token in self.stop_token_ids:
+        if self.grammar and (error := self.grammar.error):  # making the mask failed, so it allowed only EOS
+            self.finish("error", error)
+        elif token in self.stop_token_ids:
             if self.detokenizer and params.include_stop_str_in_output:
                 self.detokenizer.add(token, may_stop=False)
             self.finish("stop", None if token in self.eos_token_ids else token)

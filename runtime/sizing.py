@@ -84,9 +84,7 @@ def pool_pages(
     if (options.num_pages or 1) <= num_fitting:
         return options.num_pages or min(num_fitting, most_useful)
     uses = ", ".join(f"{name} {size / GB:.2f} GB" for name, size in taken.items() if size)
-    wanted = f"of {options.num_pages} pages ({options.num_pages * page_bytes / GB:.2f} GB) " * bool(
-        options.num_pages
-    )
+    wanted = f"of {count} pages ({count * page_bytes / GB:.2f} GB) " if (count := options.num_pages) else ""
     fix = (
         f"Lower num_pages to {num_fitting} or leave it unset."
         if num_fitting > 0

@@ -63,6 +63,10 @@ class Tokenizer:
         template = self._pretrained.chat_template
         return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
+    @property
+    def takes_tools(self) -> bool:
+        return bool(re.search(r"\btools\b", self.chat_template or ""))
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         texts = [check_text("prompt", text)]
         return list(self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0].ids)
@@ -112,7 +116,7 @@ class Tokenizer:
         if "\ufffd" not in alone:
             # Decoders strip a space at the start of a text, so look at the second of two.
             return self.decode([token_id, token_id])[len(alone) :].encode()
-        piece = self.backend.id_to_token(token_id)
+        piece = self.backend.id_to_token(token_id) or ""
         if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(match[1])
         alphabet = _byte_level_alphabet()

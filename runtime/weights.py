@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pagejax.models.causal_lm import Params, check_shapes
@@ -19,18 +20,19 @@ class Weights:
         self._abstract = abstract
         self._load: Callable[[], Params] | None = None  # set while loading again would give the same weights
         self._params: Params | None = None
-        self._borrowed: list[jax.Array] = []
+        self._watched: list[jax.Array] = []  # all that a caller could delete under the engine
         if params is None:
-            self._load, self._params = load, load()
+            self._load = load
+            self.restore()
         else:
             self._adopt(params)
 
     def get(self) -> Params:
         if self._params is None:
             raise RuntimeError("sleep(level=2) released the weights. Call update_params or wake_up first.")
-        if any(map(_is_deleted, self._borrowed)):
+        if any(map(_is_deleted, self._watched)):
             raise RuntimeError(
-                "The weights that this engine borrowed were donated or deleted, probably by a training step. "
+                "The weights that this engine uses were donated or deleted, probably by a training step. "
                 "Call update_params with the new ones first."
             )
         return self._params
@@ -42,13 +44,14 @@ class Weights:
         self.version += 1
 
     def release(self) -> None:
-        self._params, self._borrowed = None, []
+        self._params, self._watched = None, []
 
     def restore(self) -> None:
         if self._params is None:
             if self._load is None:
                 raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
             self._params = self._load()
+            self._watched = jax.tree.leaves(self._params)
 
     def _adopt(self, params: Params) -> None:
         leaves, (targets, structure) = (
@@ -56,7 +59,8 @@ class Weights:
             jax.tree.flatten(self._abstract),
         )
         borrowed = [leaf for leaf, target in zip(leaves, targets, strict=True) if _fits(leaf, target)]
-        self._params, self._borrowed = jax.tree.unflatten(structure, _place(leaves, targets)), borrowed
+        placed = _place(leaves, targets)
+        self._params, self._watched = jax.tree.unflatten(structure, placed), placed + borrowed
 
 
 def bytes_to_place(abstract: Params, params: Params | None) -> int:
@@ -89,7 +93,7 @@ def _checked_leaves(abstract: Params, params: Params) -> list[Any]:
     """The leaves of `params` in the order of `abstract`, whose names and shapes they must have."""
     expected, given = _by_name(abstract), _by_name(params)
     for name, leaf in given.items():
-        if not isinstance(leaf, jax.Array | np.ndarray) or not jax.dtypes.issubdtype(leaf.dtype, np.floating):
+        if not isinstance(leaf, jax.Array | np.ndarray) or not jnp.issubdtype(leaf.dtype, np.floating):
             raise ValueError(f"params {name} must be an array of floats, not {getattr(leaf, 'dtype', leaf)}.")
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"params {name} was donated or deleted.")

@@ -29,9 +29,9 @@ def test_batch_generation(example):
 
 def test_priorities_and_pins(example):
     assert example("priorities_and_pins").splitlines() == [
-        "urgent ended on rank 1, evictions: 0",
-        "background A ended on rank 0, evictions: 0",
-        "background B ended on rank 1, evictions: 1",
+        "urgent ended on rank 1, evicted: 0",
+        "background A ended on rank 0, evicted: 0",
+        "background B ended on rank 1, evicted: 1",
     ]
 
 

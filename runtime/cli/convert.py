@@ -5,6 +5,7 @@ pagejax convert run/checkpoints/1200 --hf_config_path=HuggingFaceTB/SmolLM2-135M
 """
 
 import os
+from pathlib import Path
 
 from absl import flags
 
@@ -17,7 +18,8 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     ):
         flags.DEFINE_string(name, None, text, flag_values=flag_values)
     choices = ["auto", "float32", "bfloat16", "float16"]
-    flags.DEFINE_enum("dtype", "auto", choices, "auto keeps the checkpoint's.", flag_values=flag_values)
+    text = "auto keeps the checkpoint's, and is float32 for a step folder."
+    flags.DEFINE_enum("dtype", "auto", choices, text, flag_values=flag_values)
     flags.DEFINE_bool("overwrite", False, "Replace an earlier checkpoint there.", flag_values=flag_values)
 
 
@@ -27,10 +29,11 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         raise ValueError("Give one model and --output: pagejax convert MODEL --output=FOLDER")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the model need not fit on one accelerator
     from pagejax.models import load_model, open_model, save_checkpoint
+    from pagejax.models.checkpoint import is_step_folder
 
     source = open_model(models[0], config=flag_values.hf_config_path)
-    params = load_model(
-        source, dtype=source.dtype if flag_values.dtype == "auto" else flag_values.dtype
-    ).params
+    # A trainer's weights may be wider than the config of the model that it started from says.
+    stored = "float32" if is_step_folder(Path(models[0]).expanduser()) else source.dtype
+    params = load_model(source, dtype=stored if flag_values.dtype == "auto" else flag_values.dtype).params
     save_checkpoint(source, params, flag_values.output, overwrite=flag_values.overwrite)
     print(f"Wrote {flag_values.output}")

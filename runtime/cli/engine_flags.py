@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from pagejax.runtime.options import EngineOptions
 if TYPE_CHECKING:
     from pagejax.runtime.engine import Engine
 
-_DEFINERS = {
+_DEFINERS: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
@@ -35,7 +36,7 @@ def define_engine_flags(flag_values: flags.FlagValues) -> None:
 
 def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOptions:
     """The model may be a flag or the one positional argument."""
-    values = {field.name: flag_values[field.name].value for field in dataclasses.fields(EngineOptions)}
+    values = {field.name: getattr(flag_values, field.name) for field in dataclasses.fields(EngineOptions)}
     if len(args) + bool(values["model"]) > 1:
         raise ValueError(f"Unexpected argument {args[-1]!r}: the only positional argument is the model.")
     return EngineOptions(**values | {"model": values["model"] or "".join(args)})

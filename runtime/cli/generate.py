@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,11 +28,11 @@ if TYPE_CHECKING:
     from pagejax.runtime.outputs import RequestOutput
     from pagejax.runtime.sequence import PreparedRequest
 
-_SAMPLING_FLAGS = (
+_SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
     (flags.DEFINE_integer, "max_tokens", 64, "New tokens per sample, at most."),
     (flags.DEFINE_integer, "min_tokens", 0, "New tokens per sample, at least."),
     (flags.DEFINE_integer, "n", 1, "Samples per prompt."),
-    (flags.DEFINE_float, "temperature", 0.0, "0 is greedy. --seed makes sampling repeatable."),
+    (flags.DEFINE_float, "temperature", 0.0, "0 is greedy. Another --seed gives other samples."),
     (flags.DEFINE_float, "top_p", 1.0, "Sample from the likeliest tokens with this total probability."),
     (flags.DEFINE_integer, "top_k", 0, "Sample from this many of the likeliest tokens. 0 is all."),
     (flags.DEFINE_float, "min_p", 0.0, "Drop tokens below this share of the best one's probability."),
@@ -63,8 +65,11 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         records += read_prompt_file(flag_values.prompt_file)
     if not records:
         raise ValueError("There is nothing to answer. Give --prompt or --prompt_file.")
-    defaults = SamplingParams(**{name: flag_values[name].value for _, name, *_ in _SAMPLING_FLAGS})
+    defaults = SamplingParams(**{name: getattr(flag_values, name) for _, name, *_ in _SAMPLING_FLAGS})
     params = [_sampling_params(record, defaults) for record in records]
+    for name in ("top_p", "top_k", "min_p"):
+        if flag_values[name].present and not any(own.temperature for own in params):
+            raise ValueError(f"--{name} has no effect on greedy output. Give a --temperature above 0.")
     output = flag_values.output or ("-" if flag_values.prompt_file or defaults.logprobs is not None else None)
     _check_output(output, flag_values.overwrite)
 
@@ -135,13 +140,24 @@ def _prepare(
         return engine.prepare_request(name, prompt, params, **placement)
 
 
+def _outputs(engine: Engine, requests: list[PreparedRequest], use_tqdm: bool) -> Iterator[RequestOutput]:
+    """SIGTERM ends it between two steps, where the other hosts can be told."""
+    from pagejax.runtime.llm import run_batch
+
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    for output in run_batch(engine, requests, use_tqdm):
+        yield output
+        if terminated.is_set():
+            engine.close()
+            sys.exit(128 + signal.SIGTERM)
+
+
 def _stream(engine: Engine, request: PreparedRequest) -> None:
-    engine.submit(request)
     num_shown = 0
-    while engine.has_unfinished_requests():
-        for output in engine.step():
-            print(output.outputs[0].text[num_shown:], end="", flush=True)
-            num_shown = len(output.outputs[0].text)
+    for output in _outputs(engine, [request], use_tqdm=False):
+        print(output.outputs[0].text[num_shown:], end="", flush=True)
+        num_shown = len(output.outputs[0].text)
     print()
 
 
@@ -150,9 +166,7 @@ def _run_all(
 ) -> None:
     from tqdm import tqdm
 
-    from pagejax.runtime.llm import run_batch
-
-    results = run_batch(engine, requests, use_tqdm=sys.stderr.isatty())
+    results = (each for each in _outputs(engine, requests, sys.stderr.isatty()) if each.finished)
     if output is None:
         for result in results:
             texts = "\n".join(sample.text for sample in result.outputs)

@@ -35,18 +35,18 @@ def main() -> None:
     # Flags of its own for each command, so that importing pagejax never touches absl's global ones.
     module, flag_values = importlib.import_module(f"pagejax.runtime.cli.{command}"), flags.FlagValues()
     module.define_flags(flag_values)
-    if {"--help", "-h"} & set(arguments):
-        print(_help(module, flag_values))
-        return
     _log_to_stderr()
     try:
-        positional = flag_values(["pagejax", *_normalised(arguments, flag_values)])[1:]
-        module.run(flag_values, positional)
+        arguments = _normalised(arguments, flag_values)
+        if {"--help", "-h"} & set(arguments):
+            print(_help(module, flag_values))
+        else:
+            module.run(flag_values, flag_values(["pagejax", *arguments])[1:])
     except flags.Error as error:
         _fail(f"{error}\n`pagejax {command} --help` lists the flags.", status=2)
     except BrokenPipeError:
         sys.exit(141)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RuntimeError) as error:  # the last is JAX's: no device, or a full one
         _fail(str(error), status=1)
     except KeyboardInterrupt:
         _fail("Interrupted.", status=130)
@@ -54,17 +54,22 @@ def main() -> None:
 
 def _normalised(arguments: list[str], flag_values: flags.FlagValues) -> list[str]:
     """Expands flag files and rewrites `--block-size` and `--no-some-flag` as absl spells them."""
-    result = flag_values.read_flags_from_files(arguments, force_gnu=True)
-    for index, argument in enumerate(result):
+    result: list[str] = []
+    remaining = iter(flag_values.read_flags_from_files(arguments, force_gnu=True))
+    for argument in remaining:
         if argument == "--":
-            break
+            return [*result, argument, *remaining]
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")
             name = name.replace("-", "_")
             if name.startswith("no_") and name not in flag_values:
                 name = "no" + name[3:]
-            result[index] = f"--{name}{equals}{value}"
-    return list(result)
+            takes_next = not equals and name in flag_values and not flag_values[name].boolean
+            if takes_next and (following := next(remaining, None)) is not None:  # it may look like a flag
+                equals, value = "=", following
+            argument = f"--{name}{equals}{value}"
+        result.append(argument)
+    return result
 
 
 def _help(module: ModuleType, flag_values: flags.FlagValues) -> str:

@@ -46,9 +46,9 @@ def _parse(where: str, line: str) -> dict[str, Any]:
         raise ValueError(f"{where}: not JSON ({cause}). Write one JSON object per line.") from None
     if not isinstance(value, str | dict):
         raise ValueError(f'{where}: expected one object per line, such as {{"prompt": "Hello"}}.')
-    fields = (
-        {"prompt": value} if isinstance(value, str) else {k: v for k, v in value.items() if v is not None}
-    )
+    given = {"prompt": value} if isinstance(value, str) else value
+    # A null stands for the default, but for max_tokens it means no limit.
+    fields = {key: each for key, each in given.items() if each is not None or key == "max_tokens"}
     if sum(key in fields for key in PROMPT_KEYS) != 1:
         raise ValueError(f"{where}: give exactly one of {', '.join(PROMPT_KEYS)}; found {', '.join(fields)}.")
     if unknown := sorted(fields.keys() - {"id", *PROMPT_KEYS, *PLACEMENT_KEYS, *SAMPLING_KEYS}):

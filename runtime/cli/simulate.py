@@ -61,7 +61,7 @@ _COST = {
 
 def define_flags(flag_values: flags.FlagValues) -> None:
     def define(name: str, default: Any, help_text: str) -> None:
-        definers = {bool: flags.DEFINE_bool, float: flags.DEFINE_float}
+        definers: dict[type, Any] = {bool: flags.DEFINE_bool, float: flags.DEFINE_float}
         definers.get(type(default), flags.DEFINE_integer)(name, default, help_text, flag_values=flag_values)
 
     string = functools.partial(flags.DEFINE_string, flag_values=flag_values)
@@ -90,7 +90,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     num_ranks, setups = flag_values.data_parallel_size, _setups(flag_values)
-    cost = StepCost(**{name: flag_values[name].value for name in _COST})
+    cost = StepCost(**{name: getattr(flag_values, name) for name in _COST})
     _check_outputs(flag_values, args, len(setups))
     arrivals, notes = _recorded(flag_values, args) if args else (_synthetic(flag_values), [])
     num_prompt = sum(arrival.prompt_tokens for arrival in arrivals)
@@ -130,7 +130,7 @@ def _setups(flag_values: flags.FlagValues) -> dict[str, tuple[SchedulerConfig, s
     for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
         if policy not in policies:
             _refuse(flag_values, [name], f"unless --scheduling_policy has {policy}")
-    options = {name: flag_values[name].value for name in _SCHEDULER}
+    options = {name: getattr(flag_values, name) for name in _SCHEDULER}
     if not flag_values["max_num_seqs"].present:
         options["max_num_seqs"] = max(1, min(options["max_num_seqs"], options["max_num_batched_tokens"]))
     return {
@@ -176,12 +176,14 @@ def _recorded(flag_values: flags.FlagValues, args: list[str]) -> tuple[list[Arri
 
 def _synthetic(flag_values: flags.FlagValues) -> list[Arrival]:
     _refuse(flag_values, ["time_unit", "hash_block_size", "speedup"], "without a workload file")
+    if "deadline" in flag_values.scheduling_policy.split(","):
+        raise ValueError("--scheduling_policy=deadline needs a workload file with a deadline column.")
     if not flag_values.shared_prefix_len:
         _refuse(flag_values, ["num_prefixes", "prefix_skew"], "without --shared_prefix_len")
     return synthetic_workload(
         flag_values.num_prompts or _NUM_SYNTHETIC,
         priority_mix=parse_priority_mix(flag_values.priority_mix.split(",")),
-        **{name: flag_values[name].value for name in _SYNTHETIC},
+        **{name: getattr(flag_values, name) for name in _SYNTHETIC},
     )
 
 

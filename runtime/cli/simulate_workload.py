@@ -83,6 +83,7 @@ class _Reader:
 
     def arrivals(self, lines: Iterable[str]) -> Iterator[Arrival]:
         numbered = self._count(lines)
+        rows: Iterator[_Row]
         for line in numbered:  # titles and comments may come first
             # A comment starts with "# ", which a spreadsheet's "#N/A" in the first column does not.
             text, rest = (

@@ -16,8 +16,8 @@ from pagejax.runtime.sequence import PreparedRequest
 from pagejax.runtime.server.errors import ApiError
 from pagejax.runtime.server.logprobs import LogprobsWriter
 from pagejax.runtime.server.schemas import GenerationRequest, ModelRequest
-from pagejax.runtime.server.tool_calls import ToolFormat
 from pagejax.runtime.tokenizer import Tokenizer
+from pagejax.runtime.tool_calls import ToolFormat
 
 if TYPE_CHECKING:
     from pagejax.runtime.engine import Engine
@@ -94,6 +94,10 @@ class Answer(abc.ABC):
             extra["usage"] = None
         return [self._envelope([choice]) | extra for choice in self._new_choices(output)]
 
+    def num_unsent_tokens(self, output: RequestOutput) -> int:
+        sent = self._outputs.get(self._prompt_indices[output.request_id])
+        return _num_tokens(output) - (_num_tokens(sent) if sent else 0)
+
     def usage_chunk(self) -> Json:
         return self._envelope([]) | {"usage": self._usage()}
 
@@ -101,6 +105,8 @@ class Answer(abc.ABC):
         for sample in output.outputs:
             if sample.finish_reason == "error":
                 raise ApiError(500, f"Generation failed: {sample.stop_reason}")
+            if sample.finish_reason == "abort":  # nobody reads the answer, and it may lack its logprobs
+                raise ApiError(499, "The client closed the connection.")
         self._outputs[self._prompt_indices[output.request_id]] = output
 
     def whole(self) -> Json:
@@ -125,7 +131,7 @@ class Answer(abc.ABC):
         try:
             params = SamplingParams(**{**engine.generation_defaults, **given, **sampling})
             for index, prompt in enumerate(prompts):
-                request_id = uuid.uuid4().hex  # not the client's id, which need not be unique
+                request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
                 self._prompt_indices[request_id] = index
                 request = engine.prepare_request(
                     request_id,
@@ -196,10 +202,14 @@ class Answer(abc.ABC):
     def _usage(self) -> Json:
         outputs = self._outputs.values()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
-        completion = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+        completion = sum(map(_num_tokens, outputs))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
         }
+
+
+def _num_tokens(output: RequestOutput) -> int:
+    return sum(len(sample.token_ids) for sample in output.outputs)

@@ -36,7 +36,7 @@ from pagejax.runtime.server.schemas import (
     ModelRequest,
     TokenizeRequest,
 )
-from pagejax.runtime.server.tool_calls import TOOL_FORMATS, detect_tool_format
+from pagejax.runtime.tool_calls import TOOL_FORMATS, detect_tool_format
 
 OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"
@@ -62,6 +62,8 @@ class App:
         self._created = int(time.time())
         # Large bodies queue among themselves, so they never hold up a small one.
         self._large_bodies = concurrent.futures.ThreadPoolExecutor(2, "pagejax-large-bodies")
+        # Enough threads that a few slow grammars hold up no urgent request.
+        self._small_bodies = concurrent.futures.ThreadPoolExecutor(32, "pagejax-small-bodies")
         self._api = api = FastAPI(openapi_url=None)
         for error_type in (*EXPECTED_ERRORS, Exception):
             api.add_exception_handler(error_type, _handle_error)
@@ -140,7 +142,7 @@ class App:
         """Parses the body and works on it in a thread, while the event loop keeps the streams going."""
         model = self._ready.model
         data = await read_body(request, self._options.max_request_bytes)
-        executor = self._large_bodies if len(data) > LARGE_BODY_BYTES else None
+        executor = self._large_bodies if len(data) > LARGE_BODY_BYTES else self._small_bodies
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(executor, lambda: work(model, parse_body(data, schema)))
 
@@ -178,7 +180,8 @@ class App:
         return Response()
 
     async def _metrics(self) -> Response:
-        text = await asyncio.to_thread(prometheus_client.generate_latest, self._ready.metrics.registry)
+        loop, registry = asyncio.get_running_loop(), self._ready.metrics.registry
+        text = await loop.run_in_executor(self._small_bodies, prometheus_client.generate_latest, registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

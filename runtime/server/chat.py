@@ -1,17 +1,17 @@
 """/v1/chat/completions, with tool calls."""
 
-import re
+import contextlib
 import uuid
 from collections.abc import Sequence
 
 from pagejax.runtime.errors import InvalidRequestError
 from pagejax.runtime.outputs import CompletionOutput, RequestOutput
-from pagejax.runtime.sampling_params import StructuredOutputsParams
 from pagejax.runtime.server.answer import Answer, Cursor, Json, ServedModel
 from pagejax.runtime.server.body import parse_json_object
 from pagejax.runtime.server.logprobs import prompt_logprobs_body
-from pagejax.runtime.server.schemas import ChatRequest, Function, Message, TemplateFields, Tool
-from pagejax.runtime.server.tool_calls import THINKING_MARKERS, ToolCallParser, ToolFormat, tool_grammar
+from pagejax.runtime.server.schemas import ChatRequest, Message, TemplateFields, Tool
+from pagejax.runtime.tool_calls import ToolCallParser, ToolFormat
+from pagejax.runtime.tool_use import ToolUse
 
 
 def render_prompt(
@@ -19,7 +19,7 @@ def render_prompt(
 ) -> str:
     tokenizer = model.tokenizer_for("messages")
     template = tokenizer.chat_template or ""
-    if tools and not re.search(r"\btools\b", template):
+    if tools and not tokenizer.takes_tools:
         message = f"The chat template of {model.names[0]} takes no tools. Leave tools out."
         raise InvalidRequestError(message, "tools")
     if body.add_generation_prompt and body.continue_final_message:
@@ -39,7 +39,10 @@ def _template_message(index: int, message: Message, template: str) -> Json:
     role = "system" if message.role == "developer" and "developer" not in template else message.role
     for i, call in enumerate(message.tool_calls):
         path = ("messages", index, "tool_calls", i, "function", "arguments")
-        arguments = parse_json_object(call.function.arguments or "{}", path)  # templates expect an object
+        arguments: Json | str = call.function.arguments or "{}"
+        # Templates expect an object. But the model may have written no valid one, and must see what it wrote.
+        with contextlib.suppress(InvalidRequestError):
+            arguments = parse_json_object(call.function.arguments or "{}", path)
         function = {"name": call.function.name, "arguments": arguments}
         plain.setdefault("tool_calls", []).append({"id": call.id, "type": call.type, "function": function})
     return {"role": role, "content": message.content or "", **plain}
@@ -47,33 +50,6 @@ def _template_message(index: int, message: Message, template: str) -> Json:
 
 def _template_tool(tool: Tool) -> Json:
     return {"type": tool.type, "function": tool.function.model_dump(exclude={"strict"}, exclude_none=True)}
-
-
-def _callable_functions(body: ChatRequest) -> dict[str, Function]:
-    functions = {tool.function.name: tool.function for tool in body.tools}
-    if len(functions) < len(body.tools):
-        raise InvalidRequestError("tools holds two functions of the same name.", "tools")
-    if isinstance(body.tool_choice, Function):
-        if (name := body.tool_choice.name) not in functions:
-            raise InvalidRequestError(
-                f"tool_choice names {name!r:.130}, which is not in tools.", "tool_choice"
-            )
-        return {name: functions[name]}
-    if body.tool_choice == "required" and not functions:
-        raise InvalidRequestError('tool_choice "required" needs tools.', "tool_choice")
-    return {} if body.tool_choice == "none" else functions
-
-
-def _arguments_schema(function: Function, enforce: bool) -> Json:
-    if not enforce:
-        return {"type": "object"}
-    schema = function.parameters or {"properties": {}}
-    if schema.get("type", "object") != "object":
-        message = f'tools: the parameters of {function.name} must have the type "object".'
-        raise InvalidRequestError(message, "tools")
-    # JSON Schema allows unlisted keys, but a function does not expect them.
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    return {"type": "object", **closed, **schema}
 
 
 class ChatAnswer(Answer):
@@ -87,10 +63,10 @@ class ChatAnswer(Answer):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         self._tokenizer = model.tokenizer_for("messages")
-        self._functions = _callable_functions(body)
-        self._parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, Function)
+        tools = [tool.model_dump() for tool in body.tools]
+        self._tools = ToolUse(tools, body.tool_choice, body.parallel_tool_calls)
         self._parsers: dict[int, ToolCallParser] = {}
-        text = render_prompt(model, body.messages, body.tools if self._functions else [], body)
+        text = render_prompt(model, body.messages, body.tools if self._tools.functions else [], body)
 
         sampling: Json = {
             "max_tokens": body.max_tokens,
@@ -101,7 +77,7 @@ class ChatAnswer(Answer):
         if body.max_completion_tokens is not None:
             sampling["max_tokens"] = body.max_completion_tokens
             renamed["max_tokens"] = "max_completion_tokens"
-        if self._functions:
+        if self._tools.functions:
             sampling |= self._tool_sampling()
             renamed["structured_outputs"] = "tools"
         token_ids = self._tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
@@ -126,41 +102,20 @@ class ChatAnswer(Answer):
         return self.model.tool_format
 
     def _tool_sampling(self) -> Json:
-        body, tool_format = self.body, self._tool_format
+        body = self.body
         if body.structured_outputs is not None:
             message = "structured_outputs cannot go with tools. Use response_format."
             raise InvalidRequestError(message, "structured_outputs")
-        token_ids = {}
-        for marker in filter(None, (tool_format.opener, tool_format.closer, *THINKING_MARKERS)):
-            if len(encoded := self._tokenizer.encode(marker, add_special_tokens=False)) == 1:
-                token_ids[marker] = encoded[0]
-        sampling: Json = {}
-        opener = token_ids.get(tool_format.opener)
-        if tool_format.closer and opener is not None and not self._tokenizer.decode([opener], True):
-            sampling["skip_special_tokens"] = False  # or the parser would never see a call
-
-        forced = body.tool_choice != "auto"
-        answer_schema = body.response_format.definition if body.response_format and not forced else None
-        if forced or answer_schema is not None or any(f.strict for f in self._functions.values()):
-            grammar = tool_grammar(
-                tool_format,
-                {name: _arguments_schema(f, forced or f.strict) for name, f in self._functions.items()},
-                token_ids,
-                parallel=self._parallel,
-                or_schema=answer_schema,
-                or_text=not forced and answer_schema is None,
-            )
-            sampling["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
-        return sampling
+        answer_schema = body.response_format.definition if body.response_format else None
+        return self._tools.sampling(self._tokenizer, self._tool_format, answer_schema)
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
         message: Json = {} if cursor.started else {"role": "assistant"}
         message["content"] = sample.text[cursor.num_characters :]
         choice: Json = {"delta" if self.body.stream else "message": message}
-        if self._functions:
+        if self._tools.functions:
             if not cursor.started:
-                parser = ToolCallParser(self._tool_format, self._functions, parallel=self._parallel)
-                self._parsers[cursor.index] = parser
+                self._parsers[cursor.index] = self._tools.parser(self._tool_format)
             parser = self._parsers[cursor.index]
             message |= self._split_calls(parser, message["content"], final=sample.finish_reason is not None)
             if parser.num_calls and sample.finish_reason == "stop":

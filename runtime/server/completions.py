@@ -39,6 +39,7 @@ class CompletionAnswer(Answer):
             token_ids = sample.token_ids[cursor.num_tokens :]
             rows: list[Logprobs | None] = [*(sample.logprobs or [])[cursor.num_tokens :]]
             if echo:
+                cursor.logprobs.align_echo(output.prompt_token_ids, self._echo(cursor))
                 token_ids, rows = output.prompt_token_ids + token_ids, (output.prompt_logprobs or []) + rows
             choice["logprobs"] = cursor.logprobs.for_completion(token_ids, rows)
         if self.body.prompt_logprobs is not None:

@@ -19,10 +19,14 @@ class LogprobsWriter:
         self._text_offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    def align_echo(self, token_ids: Sequence[int], text: str) -> None:
+        """Gives no width to what the tokenizer put before `text`, such as a BOS token."""
+        self._text_offset = len(text) - len(b"".join(map(self._bytes, token_ids)).decode(errors="replace"))
+
     def for_completion(self, token_ids: Sequence[int], rows: Sequence[Logprobs | None]) -> dict[str, Any]:
         offsets = []
         for token in token_ids:
-            offsets.append(self._text_offset)
+            offsets.append(max(self._text_offset, 0))
             self._text_offset += len(self._decoder.decode(self._bytes(token)))
         return {
             "tokens": [self._name(token) for token in token_ids],

@@ -8,9 +8,11 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from pagejax.runtime.async_llm import AsyncLLM, Observer, OutputStream
+from pagejax.runtime.outputs import RequestOutput
 from pagejax.runtime.server.answer import Answer, Json
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, error_body
 
+_FEW_TOKENS = 32
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,10 +55,10 @@ class AnswerResponse(Response):
         answer, started = self._answer, False
         try:
             async for output in outputs:
-                if self._params.prompt_logprobs is None:
-                    chunks = answer.chunks(output)
-                else:
+                if self._has_many_logprobs(output):
                     chunks = await asyncio.to_thread(answer.chunks, output)
+                else:
+                    chunks = answer.chunks(output)
                 if chunks and not started:
                     # No sooner, so that a request displaced from the queue still gets its 429.
                     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
@@ -70,6 +72,12 @@ class AnswerResponse(Response):
             outputs.abort()
             last = [error_body(error)]
         await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+
+    def _has_many_logprobs(self, output: RequestOutput) -> bool:
+        """Those of a prompt, or of all the tokens that a slow reader has missed."""
+        if self._params.prompt_logprobs is not None:
+            return True
+        return self._params.logprobs is not None and self._answer.num_unsent_tokens(output) > _FEW_TOKENS
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

@@ -10,6 +10,7 @@ import pydantic
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from pagejax.runtime.sampling_params import MAX_LOGPROBS
+from pagejax.runtime.tool_use import NAME_PATTERN
 
 MAX_N = 128
 MAX_PROMPTS = 1024
@@ -17,7 +18,7 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_TOKEN_LIST = 1024  # entries of logit_bias and of stop_token_ids
 MAX_TOOLS = 128
-REQUEST_ID_PATTERN = r"^[ -~]{1,200}$"
+REQUEST_ID_PATTERN = r"^[!-~]([ -~]{0,198}[!-~])?$"  # what a header can hold
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -172,11 +173,11 @@ class GenerationRequest(ModelRequest):
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    spaces_between_special_tokens: bool | None = None  # for slow tokenizers, which are never used
 
     use_beam_search: Annotated[None, _only(False)] = None
     length_penalty: Annotated[None, _only(1)] = None
     bad_words: Annotated[None, _only([])] = None
-    spaces_between_special_tokens: Annotated[None, _only(False)] = None
 
 
 class CompletionRequest(GenerationRequest):
@@ -219,7 +220,7 @@ class Message(Schema):
 
 
 class Function(Schema):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    name: str = Field(pattern=NAME_PATTERN)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -230,12 +231,12 @@ class Tool(Schema):
     function: Function
 
 
-def _as_tool_choice(value: Any) -> str | Function:
+def _as_tool_choice(value: Any) -> str | dict[str, Any]:
     match value:
         case "none" | "auto" | "required":
             return str(value)
         case {"type": "function", "function": {"name": str(name)}}:
-            return Function.model_construct(name=name)
+            return {"function": {"name": name}}
     raise ValueError('give "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
 
 
@@ -253,7 +254,7 @@ class ChatRequest(GenerationRequest, TemplateFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: Annotated[str | Function, PlainValidator(_as_tool_choice)] = "auto"
+    tool_choice: Annotated[str | dict[str, Any], PlainValidator(_as_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False  # the template writes them
     echo: Annotated[None, _only(False)] = None

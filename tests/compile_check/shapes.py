@@ -33,24 +33,25 @@ SMOLLM2 = _config(
     tie_word_embeddings=True,
 )
 LLAMA_8B = _config(
-    "llama", layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128, vocab=128256, context=131072,
-    rope_theta=5e5,
+    "llama", layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128, vocab=128256,
+    context=131072, rope_theta=5e5,
     rope_scaling={
         "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
         "original_max_position_embeddings": 8192,
     },
 )
 LLAMA_70B = _config(
-    "llama", layers=80, hidden=8192, mlp=28672, heads=64, kv_heads=8, head_dim=128, vocab=128256, context=8192,
-    rope_theta=5e5,
+    "llama", layers=80, hidden=8192, mlp=28672, heads=64, kv_heads=8, head_dim=128, vocab=128256,
+    context=8192, rope_theta=5e5,
 )
 QWEN3_8B = _config(
-    "qwen3", layers=36, hidden=4096, mlp=12288, heads=32, kv_heads=8, head_dim=128, vocab=151936, context=32768,
-    rope_theta=1e6,
+    "qwen3", layers=36, hidden=4096, mlp=12288, heads=32, kv_heads=8, head_dim=128, vocab=151936,
+    context=32768, rope_theta=1e6,
 )
 QWEN3_30B_A3B = _config(
-    "qwen3_moe", layers=48, hidden=2048, mlp=6144, heads=32, kv_heads=4, head_dim=128, vocab=151936, context=40960,
-    rope_theta=1e6, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+    "qwen3_moe", layers=48, hidden=2048, mlp=6144, heads=32, kv_heads=4, head_dim=128, vocab=151936,
+    context=40960, rope_theta=1e6, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
+    norm_topk_prob=True,
 )
 # fmt: on
 

@@ -129,7 +129,7 @@ def test_a_step_folder_without_one_clear_set_of_weights(style, message, folder, 
 
 def test_a_step_folder_finds_the_config_beside_it(folder, tmp_path):
     step = save_step(tmp_path / "run", load_model(folder), "bare")
-    with pytest.raises(ValueError, match=r"no config\.json.*config option"):
+    with pytest.raises(ValueError, match=r"no config\.json.*hf_config_path"):
         open_model(step)
     with pytest.raises(ValueError, match=r"Choose one, such as .*run/7"):
         open_model(step.parent)

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.skipif("tpu" not in TESTED_BACKENDS, reason="needs a TP
 interpreted = pytest.mark.skipif(not ON_CPU, reason="needs the CPU's interpreter")
 
 SMALL_BLOCKS = BlockSizes(decode_kv=128, prefill_q=16, prefill_kv=128)
-# In tiles of 16 tokens: decodes of one and two blocks that use every slot again, a prefill that crosses a block's
-# edge and goes on in the next tile from the middle of a page, and a tile of padding.
+# In tiles of 16 tokens: decodes of one and two blocks that use every slot again, a prefill that crosses a
+# block's edge and goes on in the next tile from the middle of a page, and a tile of padding.
 BUSY = [(1, 140), (1, 3), (0, 9), (1, 17), (1, 32), (25, 140), (2, 17)]
 BUSY_SHAPES = {"num_heads": 4, "num_kv_heads": 1, "num_tokens": 48, "max_pages": 10, "num_pages": 28}
 
@@ -38,7 +38,7 @@ def fresh_interpreter():
 
 def finds_race(attend, dma_mode="on_wait", **options):
     """`attend` is `run`, or `check` to hold the result to the reference too."""
-    # Each DMA draws an entry of the clock. With the default of one entry, the detector misses races between DMAs.
+    # Each DMA draws an entry of the clock. With the default of one entry, races between DMAs go unseen.
     np.random.seed(0)
     params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma_mode, vector_clock_size=4096)
     try:
@@ -117,7 +117,7 @@ def test_tiles_and_blocks_at_the_extreme_page_sizes(cache_dtype, page_size):
 
 @pytest.mark.parametrize("sliding_window", [150, 2**31 - 1])
 def test_a_tile_of_several_windows_of_rows(sliding_window):
-    """Groups of 7 in a tile of 176 tokens are 1232 rows: the last window is moved back over the one before."""
+    """Groups of 7 in a tile of 176 tokens are 1232 rows: the last window overlaps the one before."""
     shapes = {"num_heads": 7, "num_kv_heads": 1, "num_tokens": 176, "max_pages": 20}
     problem = make_problem([(5, 40), (171, 300)], **shapes)
     blocks = BlockSizes(prefill_q=256, prefill_kv=128)

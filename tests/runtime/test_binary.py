@@ -66,6 +66,8 @@ def test_a_prompt_file_gives_jsonl_on_two_ranks(pagejax, folder, llm, tmp_path):
         (["generate", "m", "--prompt=a", "--temperature=nan"], "temperature must be a finite number"),
         (["generate", "m", "--prompt_file=./missing.txt"], "missing.txt"),
         (["generate", "./missing", "--prompt=a"], "missing"),
+        (["generate", "m", "--prompt=a", "--top_k=3"], "--temperature"),
+        (["generate", "m", "--prompt_file", "--a-b"], "'--a-b'"),
         (["convert", "m"], "--output"),
     ],
 )

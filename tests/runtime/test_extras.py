@@ -150,3 +150,36 @@ def test_evicted_pages_come_back_from_the_host_on_any_rank(folder, dense):
     finished = drain(engine)
     assert finished["victim"].metrics.num_preemptions == 1
     assert_greedy(dense, finished.values(), 10)
+
+
+def test_a_grammar_that_fails_is_an_error_and_no_stop(llm):
+    request = llm.engine.prepare_request("a", "a", constrained(regex="[a-z]{30}"))
+    llm.engine.submit(request)
+    while not request.sequences[0].token_ids:
+        llm.engine.step()
+    request.sequences[0].grammar.advance(ord("!"))  # leaves it as a parser's limit does
+    failed, *others = drain(llm.engine)["a"].outputs
+    assert (failed.finish_reason, "grammar failed" in failed.stop_reason) == ("error", True)
+    assert [sample.finish_reason for sample in others] == ["stop", "stop"]
+
+
+def test_tool_calls_from_llm(llm):
+    tools = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("f", "g")]
+
+    def chat(**keywords):
+        params = SamplingParams(temperature=0, max_tokens=90)
+        return llm.chat([{"role": "user", "content": "Hi"}], params, use_tqdm=False, **keywords)[0]
+
+    brief = [{"type": "function", "function": {"name": "f"}}]
+    (call,) = (
+        chat(tools=tools[1:], tool_choice={"type": "function", "function": {"name": "g"}})
+        .outputs[0]
+        .tool_calls
+    )
+    assert (call.name, json.loads(call.arguments).keys()) == ("g", {"n", "ok"})
+    assert chat(tools=brief, tool_choice="required").outputs[0].tool_calls[0].name == "f"
+    assert chat(tools=brief).outputs[0].tool_calls == []
+    assert chat(tools=brief, tool_choice="none").prompt == chat().prompt
+    for bad in ({"tools": ["f"]}, {"tool_choice": "required"}, {"tools": brief, "tool_choice": "f"}):
+        with pytest.raises(InvalidRequestError, match="tool"):
+            chat(**bad)

@@ -98,6 +98,18 @@ def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, l
     assert [process.wait(60) for process in processes] == [0, 0], log(0) + log(1)
 
 
+def test_sigterm_ends_a_batch_on_all_hosts_and_keeps_what_has_ended(start_pair, folder, tmp_path):
+    lines = [{"prompt": "a", "max_tokens": 1}] + [{"prompt": "a", "max_tokens": 500, "n": 100}] * 10
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    output = tmp_path / "out.jsonl"
+    files = (f"--prompt_file={tmp_path / 'in.jsonl'}", f"--output={output}")
+    processes, log = start_pair("generate", folder, "--dp=2", "--ignore_eos", *files)
+    wait_for(lambda: output.exists() and output.read_text(), 300, 0.2)
+    processes[0].send_signal(signal.SIGTERM)
+    assert [process.wait(60) for process in processes] == [143, 0], log(0) + log(1)
+    assert json.loads(output.read_text())["index"] == 0
+
+
 def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, folder):
     (leader, follower), _, url = serve(start_pair, folder)
     body = {"prompt": "a", "max_tokens": 500, "n": 16, "ignore_eos": True, "stream": True}
@@ -127,6 +139,8 @@ from pagejax import LLM, SamplingParams
 llm = LLM(sys.argv[3], data_parallel_size=2, max_num_seqs=1, num_pages=8, skip_tokenizer_init=True)
 params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 print("tokens", [output.outputs[0].token_ids for output in llm.generate([[1, 2], [3]], params)])
+alone = LLM(sys.argv[3], max_num_seqs=1, num_pages=8, skip_tokenizer_init=True)
+print("own", alone.params["norm"]["weight"].devices() == set(jax.local_devices()))
 try:
     llm.generate([jax.process_index()], params)
 except ValueError as error:
@@ -141,7 +155,7 @@ except ValueError as error:
         for process in processes:
             printed = process.communicate(timeout=300)[0]
             assert f"tokens {tokens_of(generate(llm, [[1, 2], [3]], greedy(4)))}" in printed
-            assert "hosts disagree on the prompts" in printed
+            assert "hosts disagree on the prompts" in printed and "own True" in printed
     finally:
         for process in processes:
             process.kill()

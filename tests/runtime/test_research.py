@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax import LLM, InvalidRequestError, SamplingParams
-from tests.models.tiny import EOS_TOKEN_ID
+from pagejax.runtime.caller_mesh import devices_and_sizes
+from tests.models.tiny import EOS_TOKEN_ID, write_tiny_checkpoint
 from tests.runtime.support import (
     assert_greedy,
     compilations,
@@ -98,6 +99,18 @@ def test_donated_weights_are_an_error_until_the_next_update(own, dense):
     assert_greedy(dense, generate(own, prompt(1, 5), greedy(4)), 4)
 
 
+def test_the_tree_that_it_hands_out_is_a_copy_and_its_arrays_are_watched(folder):
+    with small_llm(folder, num_pages=8, max_num_seqs=1) as llm:
+        params = llm.params
+        params["norm"].pop("weight").delete()
+        with pytest.raises(RuntimeError, match="update_params"):
+            generate(llm, prompt(1, 5), greedy(4))
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.params["norm"].clear()
+        assert "weight" in llm.params["norm"]
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize(
     ("names", "axis_type"), [(("fsdp", "tp"), AxisType.Explicit), (("model", "replica"), AxisType.Auto)]
@@ -118,6 +131,7 @@ def test_the_callers_mesh_under_any_names(folder, dense, other, names, axis_type
     assert_greedy(dense, before, 4)
     assert_greedy(other, after, 4)
     jax.tree.map(np.testing.assert_array_equal, first, dense.params)
+    assert devices_and_sizes(None, first, {"tensor_parallel_size": 2}) == devices_and_sizes(mesh, None, {})
     with pytest.raises(ValueError, match="4 devices"):
         LLM(folder, mesh=mesh, tensor_parallel_size=3)
 
@@ -202,3 +216,10 @@ def test_saved_weights_open_on_another_mesh(own, other, tmp_path):
         own.save(tmp_path / "saved")
     restored = small_llm(tmp_path / "saved", max_num_seqs=1, tensor_parallel_size=min(2, jax.device_count()))
     assert_greedy(other, generate(restored, "with its tokenizer", greedy(4)), 4)
+
+
+def test_saving_keeps_the_tokenizer_in_use(folder, tmp_path):
+    template = write_tiny_checkpoint(tmp_path / "other") / "chat_template.jinja"
+    template.write_text("{{ messages[0].content }}!")
+    small_llm(folder, tokenizer=template.parent, num_pages=8).save(tmp_path / "saved")
+    assert small_llm(tmp_path / "saved", num_pages=8).get_tokenizer().chat_template == template.read_text()

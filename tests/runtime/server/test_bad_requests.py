@@ -31,7 +31,6 @@ def nested(depth):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
-BAD_CALL = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]
 BAD_FIELDS = [
     (COMPLETIONS, {"prompt": None}, "prompt"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
@@ -64,6 +63,9 @@ BAD_FIELDS = [
     (COMPLETIONS, {"dp_rank": 2}, "dp_rank"),
     (COMPLETIONS, {"deadline": 1}, "deadline"),  # the policy is `priority`
     (COMPLETIONS, {"priority": 1.5}, "priority"),
+    (COMPLETIONS, {"priority": -(2**63)}, "priority"),
+    (COMPLETIONS, {"request_id": "job 1 "}, "request_id"),
+    (COMPLETIONS, {"repetition_penalty": 1e-300}, "repetition_penalty"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
@@ -78,7 +80,6 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),
     (CHAT, {"messages": IMAGE}, "messages[0].content"),
-    (CHAT, {"messages": BAD_CALL}, "messages[0].tool_calls[0].function.arguments"),
     (CHAT, {"messages": [{"role": "user", "content": "!" * MAX_MODEL_LEN}]}, "messages"),
     (CHAT, {"max_completion_tokens": MAX_MODEL_LEN}, "max_completion_tokens"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),

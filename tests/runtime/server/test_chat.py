@@ -170,3 +170,9 @@ def test_auto_with_a_response_format_gives_a_call_or_the_format(chat, first, fin
     ).choices[0]
     assert choice.finish_reason == finish_reason
     assert choice.message.content == (None if first == "<" else '{"a": 1}')
+
+
+def test_a_malformed_call_may_come_back_as_history(server):
+    made = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{oops"}}]}
+    body = {"messages": [*HELLO, made, {"role": "tool", "content": "Try again."}], "max_tokens": 1}
+    assert call(server, "/v1/chat/completions", body).status == 200

@@ -3,6 +3,8 @@ import collections
 import openai
 import pytest
 
+from pagejax.runtime.server.logprobs import LogprobsWriter
+from pagejax.runtime.tokenizer import Tokenizer
 from tests.models.tiny import EOS_TOKEN_ID
 from tests.runtime.server.conftest import AUTH, DEFAULT_TOP_K, MAX_MODEL_LEN, NAN_TOKEN_ID, call
 
@@ -75,6 +77,25 @@ def test_echo_scores_a_text_as_generation_did(complete, max_tokens):
     assert logprobs.token_logprobs[tail] == [max(top.values()) for top in logprobs.top_logprobs[tail]]
     for token, offset in list(zip(logprobs.tokens, logprobs.text_offset, strict=True))[: tail.start]:
         assert PROMPT.startswith(token, offset)
+
+
+def test_text_offsets_skip_what_the_tokenizer_put_first(checkpoint):
+    writer, token_ids = LogprobsWriter(Tokenizer(checkpoint), False), [NAN_TOKEN_ID, *b"ab"]
+    writer.align_echo(token_ids, "ab")
+    assert writer.for_completion([*token_ids, ord("c")], [None] * 4)["text_offset"] == [0, 0, 1, 2]
+
+
+def test_a_nan_fails_a_prompt_that_is_only_scored(server):
+    body = {"prompt": [1, NAN_TOKEN_ID, 2], "echo": True, "logprobs": 1, "max_tokens": 0}
+    assert "not finite" in call(server, "/v1/completions", body).json["error"]["message"]
+
+
+def test_usage_with_every_chunk(complete):
+    chunks = complete(stream=True, stream_options={"continuous_usage_stats": True}, return_token_ids=True)
+    num_tokens = 0
+    for chunk in chunks:
+        num_tokens += len(chunk.choices[0].token_ids)
+        assert chunk.usage.completion_tokens == num_tokens > 0
 
 
 def test_logprobs_under_top_k_are_strict_json(server):

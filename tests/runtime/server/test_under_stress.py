@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import openai
 import pytest
@@ -30,6 +31,19 @@ def test_a_disconnect_frees_running_and_waiting_requests(server, stream):
         connection.close()
     wait_for(lambda: server.metrics()("request_success_total", finished_reason="abort") == before + 6)
     assert server.metrics()("kv_cache_pages", state="held") == 0
+
+
+def test_a_disconnect_before_the_prompt_is_scored_is_no_server_error(server):
+    before = server.metrics()("http_requests_total", status="499")
+    running = server.send(COMPLETIONS, ENDLESS | {"n": NUM_SLOTS, "stream": True}, AUTH)
+    server.wait_for_load(running=NUM_SLOTS)
+    wait_for(lambda: has_answered(running))
+    scoring = server.send(COMPLETIONS, SHORT | {"echo": True, "logprobs": 1}, AUTH)
+    server.wait_for_load(running=NUM_SLOTS, waiting=1)
+    scoring.close()
+    wait_for(lambda: server.metrics()("http_requests_total", status="499") == before + 1)
+    running.close()
+    server.wait_for_load()
 
 
 def test_a_slow_reader_holds_up_nobody_and_misses_nothing(server):
@@ -143,6 +157,19 @@ class TestSecondServer:
         assert read(connection).json["usage"]["completion_tokens"] == 1000
         assert second.process.wait(60) == 0
         assert "Traceback" not in second.log
+
+
+@pytest.mark.parametrize(("timeout", "num_signals"), [(1, 1), (600, 2)])
+def test_draining_ends_with_its_timeout_or_a_second_signal(server, start_server, timeout, num_signals):
+    with start_server(f"--shutdown_timeout_seconds={timeout}") as own:
+        connection = own.send(COMPLETIONS, ENDLESS | {"n": 16})
+        own.wait_for_load(running=NUM_SLOTS, waiting=16 - NUM_SLOTS)
+        for _ in range(num_signals):
+            own.process.send_signal(signal.SIGINT)
+            time.sleep(0.3)
+        assert read(connection).status == 503
+        own.process.wait(30)
+        assert "Traceback" not in own.log
 
 
 # The real binary, with a step that raises once the file named in FAULT exists.
