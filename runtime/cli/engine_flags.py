@@ -39,7 +39,8 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
     values = {field.name: getattr(flag_values, field.name) for field in dataclasses.fields(EngineOptions)}
     if len(args) + bool(values["model"]) > 1:
         raise ValueError(f"Unexpected argument {args[-1]!r}: the only positional argument is the model.")
-    return EngineOptions(**values | {"model": values["model"] or "".join(args)})
+    values["model"] = values["model"] or "".join(args)
+    return EngineOptions(**values)
 
 
 def is_follower(options: EngineOptions) -> bool:

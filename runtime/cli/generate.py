@@ -44,14 +44,14 @@ _SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:
-    for define, name, default, text in (
+    own: tuple[tuple[Any, str, Any, str], ...] = (
         (flags.DEFINE_multi_string, "prompt", None, "A prompt"),
         (flags.DEFINE_string, "prompt_file", None, "One prompt per line, as text or JSONL. - is stdin."),
         (flags.DEFINE_bool, "chat", False, "Send each text prompt as a user's turn in the chat template."),
         (flags.DEFINE_string, "output", None, "Write JSONL here. - is stdout, the default for a file."),
         (flags.DEFINE_bool, "overwrite", False, "Replace --output if it exists."),
-        *_SAMPLING_FLAGS,
-    ):
+    )
+    for define, name, default, text in own + _SAMPLING_FLAGS:
         define(name, default, text, flag_values=flag_values)
     define_engine_flags(flag_values)
 

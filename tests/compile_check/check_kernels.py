@@ -64,8 +64,8 @@ def test_the_check_sees_a_copy_on_this_chip(target):
     cache = jax.ShapeDtypeStruct((NUM_PAGES, 16, 8, 128), "bfloat16", sharding=sharding)
 
     def write_in_another_layout(cache):
-        by_head = jax.lax.optimization_barrier(cache.swapaxes(0, 2))
-        return by_head.at[:, 3, 7].set(1).swapaxes(0, 2)
+        by_head = jax.lax.optimization_barrier(cache.swapaxes(0, 2).reshape(8, -1))
+        return by_head.at[:, 7].set(1).reshape(8, 16, NUM_PAGES, 128)[::-1].swapaxes(0, 2)
 
     with target.tracing():
         compiled = jax.jit(write_in_another_layout, donate_argnums=0).lower(cache).compile()
