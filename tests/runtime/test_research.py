@@ -184,6 +184,7 @@ def test_arrays_in_and_tokens_out(own, dense):
         generate(own, "text", greedy(1))
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_leaves_the_engine_clean(own, dense):
     prompts = [prompt(index, 20) for index in range(4)]
     generate(own, prompts, greedy(12))

@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import openai
@@ -25,7 +24,7 @@ ENDLESS = {"prompt": "Go on", "max_tokens": MAX_MODEL_LEN - 100, "ignore_eos": T
 ENDLESS["logit_bias"] = {"97": 100}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = write_tiny_checkpoint(
         tmp_path_factory.mktemp("tiny"), num_hidden_layers=1, max_position_embeddings=MAX_MODEL_LEN
@@ -38,12 +37,7 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="package")
-def compilation_cache(tmp_path_factory):
-    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or tmp_path_factory.mktemp("compilation_cache")
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def start_server(checkpoint, compilation_cache):
     """All servers have the same shapes, so only the first one compiles."""
 
@@ -54,7 +48,7 @@ def start_server(checkpoint, compilation_cache):
     return start
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def server(start_server):
     flags = ("--served_model_name=tiny,alias", "--log_interval_seconds=0.5")
     with start_server(*flags, env={"PAGEJAX_API_KEY": API_KEY}) as server:
@@ -68,7 +62,7 @@ def connect(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=API_KEY, max_retries=0, timeout=120)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def client(server):
     with connect(server) as client:
         yield client

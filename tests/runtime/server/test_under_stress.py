@@ -103,7 +103,8 @@ class TestSecondServer:
     """Its tests run in order: the last one shuts it down."""
 
     @pytest.fixture(scope="class")
-    def second(self, server, start_server):
+    @classmethod
+    def second(cls, server, start_server):
         second = start_server("--max_waiting_requests=2", "--tool_call_parser=llama3_json")
         second.statuses_while_loading = [
             call(second, "/health").status,
@@ -192,7 +193,8 @@ class TestThirdServer:
     """Its tests run in order: the last one breaks it."""
 
     @pytest.fixture(scope="class")
-    def third(self, server, start_server, tmp_path_factory):
+    @classmethod
+    def third(cls, server, start_server, tmp_path_factory):
         folder = write_tiny_checkpoint(tmp_path_factory.mktemp("other_template"))
         settings = json.loads((folder / "tokenizer_config.json").read_text())
         template = "{{ greeting }} {{ messages[0].content }}{% if change %}{{ messages.pop() }}{% endif %}"
