@@ -91,7 +91,9 @@ def choose_tiling(q: jax.Array, cache: KVCache, max_context: int, options: Atten
     # A group that does not divide the sublanes can straddle two registers.
     decode_rows = round_up(group, SUBLANES) + (SUBLANES if SUBLANES % group and group % SUBLANES else 0)
     prefill = Window(heads=1, rows=min(targets.prefill_rows, tokens * group), kv=prefill_kv)
-    temporaries = 4 * _MIB + 16 * prefill.rows * prefill.kv + 4 * decode_kv * cache.buffers[0].shape[-1]
+    # A decode loads K and V of all heads at once, in the dtype of its products, and masks or splits them.
+    loaded_bytes = 2 * cache.num_kv_heads * lanes * max(q.dtype.itemsize, cache.dtype.itemsize)
+    temporaries = 4 * _MIB + 16 * prefill.rows * prefill.kv + 2 * decode_kv * loaded_bytes
     return Tiling(
         tokens=tokens,
         # A decode's products are tiny: with all heads at once, the latency of one hides behind the others.
