@@ -24,17 +24,17 @@ from pagejax import LLM
 
 Runner = Callable[[Job], list[list[int]]]
 
-PEERS = ("generate", "continuous", "llama.cpp")
+PEERS = ("generate", "continuous", "llama.cpp", "llama.cpp-flash")  # flash attention wins only at times
 
 
 def load_peer(name: str, args: argparse.Namespace) -> Runner:
     folder = Path(args.model)
     if not folder.is_dir():
         folder = Path(snapshot_download(args.model, allow_patterns=["config.json", "*.safetensors"]))
-    if name == "llama.cpp":
+    if name.startswith("llama.cpp"):
         from benchmarks.cpu_llama import LlamaCpp
 
-        return LlamaCpp(folder, args.threads, args.llama_flash_attention, args.llama_kv_dtype)
+        return LlamaCpp(folder, args.threads, name.endswith("flash"), args.llama_kv_dtype)
     from benchmarks.cpu_transformers import ContinuousBatching, Generate, load
 
     if name == "generate":
@@ -61,7 +61,7 @@ def race(runners: dict[str, Runner], job: Job, rounds: int, llm: LLM) -> dict[st
         num_same = sum(own == ours for own, ours in zip(outputs, tokens["pagejax"], strict=True))
         seconds = statistics.median(samples[name])
         print(
-            f"  {name:<10} {seconds:6.2f} s  {sum(job.new_tokens) / seconds:6.1f} new tokens/s  "
+            f"  {name:<15} {seconds:6.2f} s  {sum(job.new_tokens) / seconds:6.1f} new tokens/s  "
             f"{num_same} of {len(outputs)} outputs equal ours",
             flush=True,
         )
@@ -69,17 +69,16 @@ def race(runners: dict[str, Runner], job: Job, rounds: int, llm: LLM) -> dict[st
 
 
 def report_speed(seconds: dict[str, float], peer: str, target: float) -> None:
-    if peer in seconds:
-        report(f"speed against {peer}", seconds[peer] / seconds["pagejax"], at_least=target)
+    if variants := [own for name, own in seconds.items() if name.startswith(peer)]:
+        report(f"speed against {peer}", min(variants) / seconds["pagejax"], at_least=target)
 
 
 def main() -> None:
     parser = make_parser(__doc__, ("batch", "stream", "mixed"), ("batch", "stream"))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=("generate", "llama.cpp"))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="of the peers")
     parser.add_argument("--generate_mixed_batch_size", type=int, default=16)
-    parser.add_argument("--llama_flash_attention", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--llama_kv_dtype", choices=("float32", "float16"), default="float32")
     args = parser.parse_args()
 

@@ -22,7 +22,7 @@ def check_int(field: str, value: object, low: float = -(2**63), high: float = 2*
 
 def check_float(field: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """Returns `value` as a Python float, if it is a finite number in [low, high]."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value < 1e38 and -value < 1e38):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value < 1e38) or value <= -1e38:
         raise InvalidRequestError(f"{field} must be a finite number, got {_brief(value)}.", field)
     _check_range(field, float(value), low, high)
     return float(value)
