@@ -25,7 +25,7 @@ CONFIG = {
     "hidden_size": 16,
     "intermediate_size": 16,
     "vocab_size": 9000,
-    "max_position_embeddings": 131072,
+    "max_position_embeddings": 8192,
 }
 NUM_RUNNING = 256
 

@@ -42,7 +42,7 @@ class City(pydantic.BaseModel, extra="forbid"):
 def race(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Median seconds. They take turns, and the first round compiles."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(4):
+    for _ in range(8):
         for name, run in contestants.items():
             start = time.perf_counter()
             run()

@@ -13,27 +13,21 @@ _CONTEXT_TOKENS = 6
 class Detokenizer:
     """`text` only grows: part of a character, or what may be the start of a stop string, is held back."""
 
-    __slots__ = ("_backend", "_held", "_params", "_pending", "_stream", "text")
+    __slots__ = ("_backend", "_held", "_params", "_pending", "_plain_text", "_stream", "text")
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self.text = ""
         self._held = ""
         self._pending: list[int] = []  # tokens that have given no text yet
-        self._backend, self._params = tokenizer.backend, params
+        self._backend, self._plain_text, self._params = tokenizer.backend, tokenizer.plain_text, params
         self._stream = self._stream_after(list(prompt_token_ids[-_CONTEXT_TOKENS:]))
 
     def add(self, token_id: int, may_stop: bool) -> str | None:
         """Appends a token. Returns the stop string that it completes, if any."""
-        try:
-            piece = self._stream.step(self._backend, token_id)
-        except Exception:  # tokenizers has no narrower type for an invalid byte that rewrites earlier text
-            self._pending.append(token_id)
-            piece, self._stream = self._decode(self._pending), self._stream_after(self._pending)
+        # Looking a token up is several times faster than the stream, which decodes its context again.
+        piece = (not self._pending and self._plain_text(token_id)) or self._step(token_id)
         if piece is None:
-            self._pending.append(token_id)
             return None
-        if self._pending:
-            self._pending.clear()
         if self._params.stop:
             return self._release(piece, may_stop)
         self.text += piece
@@ -45,6 +39,16 @@ class Detokenizer:
         self.text += self._held
         self._held, self._pending = "", []
         return stop
+
+    def _step(self, token_id: int) -> str | None:
+        self._pending.append(token_id)
+        try:
+            piece: str | None = self._stream.step(self._backend, token_id)
+        except Exception:  # tokenizers has no narrower type for an invalid byte that rewrites earlier text
+            piece, self._stream = self._decode(self._pending), self._stream_after(self._pending)
+        if piece is not None:
+            self._pending = []
+        return piece
 
     def _stream_after(self, context: list[int]) -> DecodeStream:
         """The context decides whether the next token keeps its leading space."""

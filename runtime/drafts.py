@@ -4,11 +4,17 @@ import array
 from collections.abc import Sequence
 
 _MATCH_LENGTHS = (6, 4, 3)
+_MATCH_LENGTHS_WHILE_COPYING = (*_MATCH_LENGTHS, 2)
+_MAX_CREDIT = 4
 _WIDTH = array.array("i").itemsize
 
 
 class NgramDrafter:
-    """Drafts for one sequence. It rests twice as long after each miss, so wrong guesses stay cheap."""
+    """Drafts for one sequence. It rests twice as long after each miss, so wrong guesses stay cheap.
+
+    Good drafts earn credit. While that lasts the text is taken for a copy with edits: a shorter match will
+    do, and a miss costs no rest.
+    """
 
     def __init__(self, prompt_token_ids: Sequence[int], max_drafts: int) -> None:
         self._max_drafts = max_drafts
@@ -17,6 +23,7 @@ class NgramDrafter:
         self._history = bytearray(array.array("i", prompt_token_ids))
         self._num_misses = 0
         self._rest = 0
+        self._credit = 0
 
     def propose(self, output_token_ids: Sequence[int]) -> list[int]:
         """The tokens that may follow this output, which extends that of the call before."""
@@ -25,7 +32,7 @@ class NgramDrafter:
         if self._rest:
             self._rest -= 1
             return []
-        for length in _MATCH_LENGTHS:
+        for length in _MATCH_LENGTHS_WHILE_COPYING if self._credit else _MATCH_LENGTHS:
             suffix = history[-length * _WIDTH :]
             found = history.rfind(suffix, 0, len(history) - _WIDTH)
             while found > 0 and found % _WIDTH:  # a match that straddles tokens
@@ -38,5 +45,6 @@ class NgramDrafter:
         return []
 
     def record(self, num_accepted: int) -> None:
-        self._num_misses = 0 if num_accepted else self._num_misses + 1
+        self._credit = min(max(self._credit + num_accepted - 1, 0), _MAX_CREDIT)
+        self._num_misses = 0 if num_accepted or self._credit else self._num_misses + 1
         self._rest = min(2**self._num_misses, 64) - 1

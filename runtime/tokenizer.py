@@ -57,6 +57,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         self._token_bytes: dict[int, bytes] = {}
+        self.plain_text = functools.cache(self._find_plain_text)
 
     @property
     def chat_template(self) -> str | None:
@@ -110,6 +111,13 @@ class Tokenizer:
                 f"The chat template refused these messages: {error}", "messages"
             ) from error
         return check_text("messages", text)
+
+    def _find_plain_text(self, token_id: int) -> str:
+        """What the token adds after any whole character, or "" if that depends on more than the token."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return ""
+        text = self.decode([token_id], skip_special_tokens=True)
+        return "" if "\ufffd" in text else text
 
     def _find_bytes(self, token_id: int) -> bytes:
         alone = self.decode([token_id])

@@ -96,6 +96,16 @@ def test_the_drafter_continues_the_latest_match_and_rests_after_a_miss():
     assert [drafter.propose([5]), drafter.propose([5, 5])] == [[], [5]]
 
 
+def test_good_drafts_earn_shorter_matches_until_misses_use_that_up():
+    drafter = NgramDrafter([1, 2, 3, 4, 9, 1], 2)
+    assert drafter.propose([2]) == []
+    drafter.record(num_accepted=3)
+    drafter.record(num_accepted=0)
+    assert drafter.propose([2]) == [3, 4]
+    drafter.record(num_accepted=0)
+    assert [drafter.propose([2]), drafter.propose([2])] == [[], []]
+
+
 def test_speculation_changes_no_token_and_poisons_no_page(folder, llm, dense):
     speculating = small_llm(folder, num_pages=24, num_speculative_tokens=3, data_parallel_size=NUM_RANKS)
     few = dict.fromkeys((5, 6), 30.0)  # so that the text repeats itself, though not always

@@ -73,6 +73,8 @@ def test_any_tokens_stream_to_the_full_decode(llm):
         texts, _ = stream(tokenizer, token_ids, prompt_ids)
         assert all(texts[-1].startswith(text) for text in texts)
         assert texts[-1] == tokenizer.decode(token_ids, skip_special_tokens=True)
+        with_special, _ = stream(tokenizer, token_ids, prompt_ids, skip_special_tokens=False)
+        assert with_special[-1] == tokenizer.decode(token_ids)
     assert b"".join(map(tokenizer.token_bytes, range(256))) == bytes(range(256))
 
 
