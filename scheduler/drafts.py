@@ -21,7 +21,9 @@ def grant_drafts(rank: Rank, plan: StepPlan, num_drafts: Mapping[str, int]) -> S
             if num_pages > 0:
                 rank.pool.extend(job, num_pages)
             num_spare -= granted
-            items[index] = item._replace(num_tokens=1 + granted, num_samples=1 + granted, pages=job.pages)
+            items[index] = item._replace(
+                num_tokens=1 + granted, num_samples=1 + granted, pages=job.planned_pages
+            )
     return plan._replace(scheduled=tuple(items))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import operator
 from array import array
+from collections.abc import Sequence
 from typing import Any, Self
 
 from pagejax.scheduler.policy import Standing
@@ -38,7 +39,8 @@ class Job:
     # The rest describes the latest admission. It outlives a preemption, for the step still in flight.
     rank: int | None = None
     slot: int | None = None  # None unless running
-    pages: tuple[int, ...] = ()
+    pages: list[int] = dataclasses.field(default_factory=list)  # only grows; each admission has a new one
+    planned_pages: Sequence[int] = ()  # the same, for plans
     num_scheduled: int = 0  # tokens that are cached or part of some plan
     num_settled_pages: int = 0  # leading pages that came from the prefix cache or were offered to it
     num_owned_pages: int = 0  # pages that no request ahead in the order holds too

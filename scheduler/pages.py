@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.host_cache import HostCache
 from pagejax.scheduler.job import Job, by_order
+from pagejax.scheduler.page_ids import PageIds
 
 
 class Prefix(NamedTuple):
@@ -70,7 +71,7 @@ class PagePool:
     def acquire(self, job: Job, prefix: Prefix) -> None:
         """Gives `job` the pages for all its tokens, starting with `prefix`."""
         num_hits = len(prefix.pages)
-        job.pages = tuple(prefix.pages)
+        job.pages = prefix.pages.copy()
         job.num_settled_pages = num_hits
         job.num_scheduled = (num_hits + prefix.num_on_host) * self._config.page_size
         job.publishes = self._config.enable_prefix_caching
@@ -85,12 +86,11 @@ class PagePool:
             self._host.load(slots, self._rank, job.pages[num_hits:])
 
     def extend(self, job: Job, num_pages: int) -> None:
-        pages = []
         for _ in range(num_pages):
             page = self.free.pop() if self.free else self._evict()
             self.holders[page] = [job]
-            pages.append(page)
-        job.pages += tuple(pages)
+            job.pages.append(page)
+        job.planned_pages = PageIds(job.pages)
         job.num_owned_pages += num_pages
 
     def release(self, job: Job) -> None:

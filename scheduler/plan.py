@@ -1,6 +1,7 @@
 """The immutable values that the scheduler hands out."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 
@@ -11,8 +12,7 @@ class ScheduledItem(NamedTuple):
       request_id: Whose tokens these are.
       start: Tokens whose KV is in `pages` before the step.
       num_tokens: Tokens that the step computes.
-      pages: Page ids. While the request stays running they are only appended to, and the tuple is the same
-        object until then.
+      pages: Its page ids. Later plans only add to them while the request stays running.
       num_samples: How many of the last positions sample: 0 in mid-prefill, else 1 plus the granted drafts.
       slot: Below `max_num_seqs`, unique on the rank, and stable while the request stays running.
       admitted: True in the first plan after each admission. `start` is then the number of cached tokens.
@@ -21,7 +21,7 @@ class ScheduledItem(NamedTuple):
     request_id: str
     start: int
     num_tokens: int
-    pages: tuple[int, ...]
+    pages: Sequence[int]
     num_samples: int
     slot: int
     admitted: bool

@@ -125,8 +125,8 @@ class Rank:
         new = tuple.__new__  # twice as fast as calling the class
         for job in self.running:
             if job.is_decoding:
-                start = job.num_scheduled
-                items.append(new(ScheduledItem, (job.request_id, start, 1, job.pages, 1, job.slot, False)))
+                start, pages = job.num_scheduled, job.planned_pages
+                items.append(new(ScheduledItem, (job.request_id, start, 1, pages, 1, job.slot, False)))
                 job.num_scheduled = start + 1
                 job.num_tokens = start + 2
                 if start + 2 == job.max_len:
@@ -213,7 +213,9 @@ class Rank:
             job.skips_cache = False  # its prompt has been computed once
             if job.num_tokens == job.max_len:
                 self._finishing.append(job)
-        return ScheduledItem(job.request_id, start, num_tokens, job.pages, num_samples, job.slot, is_new)
+        return ScheduledItem(
+            job.request_id, start, num_tokens, job.planned_pages, num_samples, job.slot, is_new
+        )
 
 
 def _count(number: int, noun: str) -> str:

@@ -126,3 +126,13 @@ def test_misuse_is_refused_and_loses_nothing():
     assert (scheduler.commit(first, tokens), scheduler.commit(second, tokens)) == ([], ["a", "b"])
     with pytest.raises(ValueError, match="not the oldest plan"):
         scheduler.commit(second, tokens)
+
+
+def test_a_plan_keeps_its_pages_while_the_request_grows():
+    scheduler = Scheduler(SchedulerConfig(num_pages=8, page_size=2))
+    scheduler.add(Request("a", [1, 2, 3, 4], max_tokens=4))
+    first, second = (scheduler.schedule().scheduled[0].pages for _ in range(2))
+    assert (first, second) == ((0, 1), (0, 1, 2))
+    assert (list(first), first[-1], first[1:], first[::-1], 2 in first) == ([0, 1], 1, (1,), (1, 0), False)
+    with pytest.raises(IndexError):
+        first[2]
