@@ -1,6 +1,7 @@
 """Text to tokens and back, and chat templates."""
 
 import functools
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -36,15 +37,13 @@ class Tokenizer:
     """A Hugging Face tokenizer that any thread may use. Encoding releases the GIL."""
 
     def __init__(self, name_or_folder: str | Path) -> None:
-        from transformers import AutoTokenizer  # slow to import
-
         folder = Path(name_or_folder)
         if folder.is_dir() and not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
             raise ValueError(
                 f"{folder} holds no tokenizer. Name one with tokenizer, or set skip_tokenizer_init."
             )
         try:
-            self._pretrained: Any = AutoTokenizer.from_pretrained(
+            self._pretrained: Any = _auto_tokenizer().from_pretrained(
                 str(name_or_folder), trust_remote_code=False
             )
             self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
@@ -129,6 +128,21 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         alphabet = _byte_level_alphabet()
         return bytes(alphabet[char] for char in piece) if alphabet.keys() >= set(piece) else alone.encode()
+
+
+def _auto_tokenizer() -> Any:
+    """Imports transformers, which is slow, without its advice that models need torch: ours do not."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        from transformers import AutoTokenizer
+    finally:
+        logger.removeFilter(is_relevant)
+    return AutoTokenizer
 
 
 @functools.cache

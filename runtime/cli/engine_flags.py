@@ -78,7 +78,6 @@ def configure_jax(num_devices: int = 1) -> None:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would take SIGTERM for itself
-        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # it would advise installing torch
     }
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # JAX would leave a quarter of a GPU unused
