@@ -1,5 +1,6 @@
 """Ranks and shards on real devices give the one-device tokens."""
 
+import gc
 import tracemalloc
 
 import jax
@@ -66,7 +67,8 @@ def test_nothing_compiles_or_grows_after_warm_up(folder):
         tracemalloc.start()
         for _ in range(3):
             generate(llm, prompts, params)
+            gc.collect()  # an ended request and its samples refer to each other
             used.append(tracemalloc.take_snapshot())
         tracemalloc.stop()
     assert compiled == []
-    assert sum(change.size_diff for change in used[-1].compare_to(used[0], "filename")) < 500_000
+    assert sum(change.size_diff for change in used[-1].compare_to(used[0], "filename")) < 200_000
