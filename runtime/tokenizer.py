@@ -55,7 +55,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
-        self._token_bytes: dict[int, bytes] = {}
+        self.token_bytes = functools.cache(self._find_bytes)
         self.plain_text = functools.cache(self._find_plain_text)
 
     @property
@@ -73,12 +73,6 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text, which may be part of a character."""
-        if token_id not in self._token_bytes:
-            self._token_bytes[token_id] = self._find_bytes(token_id)
-        return self._token_bytes[token_id]
 
     def render_chat(
         self,
@@ -119,6 +113,7 @@ class Tokenizer:
         return "" if "\ufffd" in text else text
 
     def _find_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
         alone = self.decode([token_id])
         if "\ufffd" not in alone:
             # Decoders strip a space at the start of a text, so look at the second of two.
