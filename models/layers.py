@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from pagejax.models.config import DecoderConfig
 from pagejax.models.sharding import Axes, Layout
+from pagejax.pallas_kernels.cpu import calls as cpu
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -29,6 +30,8 @@ _MAX_PARTS = 8
 
 def linear(x: jax.Array, weight: jax.Array, layout: Layout, dtype: DTypeLike | None = None) -> jax.Array:
     """[tokens, in] times [out, in] gives [tokens, out], in `dtype` if there is one."""
+    if layout.platform == "cpu" and layout.mesh and layout.mesh.size == 1 and cpu.serves_linear(x, weight):
+        return cpu.linear(x, weight).astype(dtype or jnp.result_type(x, weight))
     if layout.platform == "cpu" and len(x) == 1 and layout.num_shards("heads") == 1:
         return _one_token_on_cpu(x, weight, dtype)
     if layout.platform == "cpu" and len(x) <= _FEW_TOKENS * layout.num_shards("tokens"):

@@ -8,6 +8,7 @@ K and V are each [pages, kv_heads * page_size, head_dim], and an int8 cache adds
 """
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -18,6 +19,7 @@ from jax import lax
 from pagejax.pallas_kernels.backends import Buffers
 from pagejax.pallas_kernels.batch import PagedBatch, expand_counts, query_lens, token_slots
 from pagejax.pallas_kernels.cache import KVCache
+from pagejax.pallas_kernels.cpu import calls as cpu
 from pagejax.pallas_kernels.options import AttentionOptions
 from pagejax.pallas_kernels.quantize import dequantize, quantize
 from pagejax.pallas_kernels.xla_ops import flat_exp, materialized, row_dot, row_max, row_sum, short_sum, take
@@ -54,10 +56,19 @@ def attend(
     # Or whatever made them, such as a rotary embedding, is computed again inside every gather.
     queries, k, v = map(materialized, (q.astype(jnp.float32) * options.scale, k, v))
     cache = _write(k, v, cache, batch)
-    out = _attend_decodes(queries, cache, batch, options)
-    if len(q) > 1 and not options.decode_only:
-        out = _attend_prefills(queries, cache, batch, options, out)
+    in_loops = functools.partial(_attend_in_loops, options=options)
+    if jax.default_backend() == "cpu" and cpu.serves_attention(cache, options):
+        in_kernel = functools.partial(cpu.attention, options=options)
+        # A CPU host may be compiling for another device.
+        out = lax.platform_dependent(queries, cache, batch, cpu=in_kernel, default=in_loops)
+    else:
+        out = in_loops(queries, cache, batch)
     return out.astype(q.dtype), cache.buffers
+
+
+def _attend_in_loops(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
+    out = _attend_decodes(q, cache, batch, options)
+    return out if len(q) == 1 or options.decode_only else _attend_prefills(q, cache, batch, options, out)
 
 
 def _to_stored(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:

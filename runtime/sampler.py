@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pagejax.pallas_kernels.xla_ops import row_max
 from pagejax.runtime.layout import Controls
 from pagejax.runtime.sampling_params import MAX_LOGPROBS
 
@@ -39,8 +40,9 @@ class Scores(NamedTuple):
 
 def greedy(logits: jax.Array) -> jax.Array:
     """The likeliest token of each row. Reducing by blocks keeps the slow, indexed reductions short."""
-    blocks = _blocks(jnp.where(jnp.isnan(logits), jnp.inf, logits))  # a vectorised max may skip a NaN
-    maxima = blocks.max(-1)
+    blocks = _blocks(logits)
+    comparable = jnp.where(jnp.isnan(blocks), jnp.inf, blocks)  # a vectorised max may skip a NaN
+    maxima = jax.lax.platform_dependent(comparable, cpu=row_max, default=lambda x: x.max(-1))
     block = maxima.argmax(-1)
     token = block * _BLOCK + _take(blocks, block).argmax(-1)
     return jnp.where(jnp.isfinite(maxima.max(-1)), token, NOT_FINITE).astype(jnp.int32)

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 
+from pagejax.pallas_kernels.cpu import build as cpu_build
 from pagejax.pallas_kernels.selfcheck import KernelMismatchError, check_backend
 from pagejax.runtime.blueprint import Blueprint
 
@@ -31,6 +32,8 @@ def check_devices(blueprint: Blueprint) -> None:
         _logger.warning("%s", warning)
     if blueprint.platform != "cpu":
         check_kernel(blueprint)
+    else:
+        cpu_build.is_enabled()  # so that a wrong setting or a missing compiler shows before the first request
 
 
 def check_kernel(blueprint: Blueprint) -> None:

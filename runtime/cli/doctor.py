@@ -25,6 +25,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     import jax
 
     from pagejax.pallas_kernels.backends import BACKENDS, resolve_backend
+    from pagejax.pallas_kernels.cpu import build as cpu_build
     from pagejax.runtime.startup import unused_accelerator_warning
 
     for device in jax.devices():
@@ -35,6 +36,8 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         )
     if warning := unused_accelerator_warning(jax.default_backend()):
         print(f"warning: {warning}")
+    if jax.default_backend() == "cpu":
+        print(f"C++ kernels for the CPU: {'on' if cpu_build.is_enabled() else 'off'}")
     default = resolve_backend("auto")
     passed = [_check(name, name == default, interpret=name not in (default, "xla")) for name in BACKENDS]
     sys.exit(0 if all(passed) else 1)

@@ -3,8 +3,11 @@
 check("tpu", make_problem(SCENARIOS["mixed"]), interpret=pltpu.InterpretParams(detect_races=True))
 """
 
+import contextlib
+
 import jax
 import numpy as np
+import pytest
 
 from pagejax.pallas_kernels import selfcheck
 from pagejax.pallas_kernels.backends import BACKENDS, resolve_backend
@@ -42,6 +45,18 @@ def make_problem(lengths=SCENARIOS["mixed"], **overrides):
         "num_pages": 8 + 384 // page_size,
     }
     return selfcheck.random_problem(lengths, **shapes | overrides)
+
+
+@contextlib.contextmanager
+def xla_alone():
+    """As on a machine with no C++ compiler. The choice is made while tracing, so no trace may be reused."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PAGEJAX_CPU_KERNELS", "off")
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
 
 
 def interprets(backend):

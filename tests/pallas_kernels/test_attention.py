@@ -3,6 +3,8 @@
 On a CPU the Pallas backends are interpreted. On an accelerator its own backend runs compiled.
 """
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,18 +15,24 @@ from jax.sharding import PartitionSpec as P
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention, selfcheck
 from tests.pallas_kernels.cases import (
     DECODE_SCENARIOS,
+    ON_CPU,
     SCENARIOS,
     TESTED_BACKENDS,
     check,
     interprets,
     make_problem,
     run,
+    xla_alone,
 )
-
-pytestmark = pytest.mark.parametrize("backend", TESTED_BACKENDS)
 
 SMALL_BLOCKS = BlockSizes(decode_kv=128, prefill_q=16, prefill_kv=128)
 LONG = {"lengths": [(1, 1100), (40, 700), (1, 3), (18, 18), (1, 513)], "max_pages": 80, "num_pages": 160}
+
+
+@pytest.fixture(scope="module", params=[*TESTED_BACKENDS, *["xla-loops"] * ON_CPU])
+def backend(request):
+    with xla_alone() if request.param == "xla-loops" else contextlib.nullcontext():
+        yield request.param.removesuffix("-loops")
 
 
 def skip_if_refused(backend, page_size, dtype):

@@ -1,4 +1,4 @@
-"""What makes the XLA backend fast on a CPU, read from its compiled programs."""
+"""What makes the XLA backend's loops fast on a CPU, read from its compiled programs."""
 
 import functools
 import math
@@ -10,9 +10,15 @@ import pytest
 
 from pagejax.pallas_kernels import PagedBatch, new_kv_cache, paged_attention, selfcheck
 from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
-from tests.pallas_kernels.cases import ON_CPU, SCENARIOS, make_problem
+from tests.pallas_kernels.cases import ON_CPU, SCENARIOS, make_problem, xla_alone
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="reads the CPU compiler's output")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _loops():
+    with xla_alone():
+        yield
 
 
 def compile_layers(tokens=32, kv_heads=3, dtype="float32", max_pages=8, decode_only=False, options=None):

@@ -96,6 +96,32 @@ def test_doctor_checks_every_backend(pagejax):
         assert line in result.stdout
 
 
+def test_without_a_compiler_it_warns_once_and_gives_the_same_text(folder, llm, compilation_cache):
+    arguments = (
+        "generate",
+        folder,
+        "--prompt=Hi",
+        "--temperature=0",
+        "--max_tokens=8",
+        "--ignore_eos",
+        *SIZES,
+    )
+    variables = {"CXX": "no-such-compiler", "PAGEJAX_CPU_KERNELS": "auto"}
+    result = run_binary(*arguments, "--output=-", cache=compilation_cache, **variables)
+    assert result.returncode == 0 and result.stderr.count("no-such-compiler") == 1
+    expected = generate(llm, "Hi", greedy(8))[0].outputs[0]
+    assert json.loads(result.stdout)["outputs"][0]["token_ids"] == expected.token_ids
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [("on", "Install g++ or clang++"), ("1", "must be auto, on or off, got '1'")]
+)
+def test_kernels_that_cannot_be_had_as_asked_are_an_error(folder, compilation_cache, setting, message):
+    variables = {"CXX": "false", "PAGEJAX_CPU_KERNELS": setting}
+    result = run_binary("generate", folder, "--prompt=Hi", cache=compilation_cache, **variables)
+    assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "content"),

@@ -1,0 +1,1 @@
+"""Matrix products and paged attention for a CPU: C++ that XLA calls from within a program."""

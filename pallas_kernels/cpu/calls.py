@@ -1,0 +1,59 @@
+"""The C++ kernels as JAX functions on one device, and which calls they serve."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pagejax.pallas_kernels.batch import PagedBatch
+from pagejax.pallas_kernels.cache import KVCache
+from pagejax.pallas_kernels.cpu.build import is_enabled
+from pagejax.pallas_kernels.options import AttentionOptions, BlockSizes
+
+_LANES, _TILE_ROWS = (
+    16,
+    4,
+)  # the widest vector and a tile of linear.h: the kernels have no loop for a remainder
+_MAX_TOKENS = 256  # with more, XLA's product is faster, since repacking the weights then pays
+
+
+def serves_linear(x: jax.Array, weight: jax.Array) -> bool:
+    num_rows, depth = weight.shape
+    fits = x.shape[1:] == (depth,) and depth % _LANES == 0 and num_rows % _TILE_ROWS == 0
+    is_known = all(array.dtype in (jnp.float32, jnp.bfloat16) for array in (x, weight))
+    return fits and is_known and len(x) <= _MAX_TOKENS and is_enabled()
+
+
+@jax.custom_jvp
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[tokens, in] times [out, in] gives float32 [tokens, out]."""
+    return _call("pagejax_linear", (len(x), len(weight)), x.astype(jnp.float32), weight)
+
+
+linear.defjvps(
+    lambda dx, _, x, weight: jnp.matmul(dx, weight.T, preferred_element_type=jnp.float32),
+    lambda dweight, _, x, weight: jnp.matmul(x, dweight.T, preferred_element_type=jnp.float32),
+)
+
+
+def serves_attention(cache: KVCache, options: AttentionOptions) -> bool:
+    """Block sizes are those of XLA's loops, so a caller who sets one gets the loops."""
+    return cache.head_dim % _LANES == 0 and options.block_sizes == BlockSizes() and is_enabled()
+
+
+def attention(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
+    """Attends float32 queries, which are already scaled, to a cache that already holds their K and V."""
+    return _call(
+        "pagejax_attention",
+        q.shape,
+        q,
+        *batch,
+        *cache.buffers,
+        page_size=np.int64(cache.page_size),
+        sliding_window=np.int64(options.sliding_window or 2**31),
+        soft_cap=np.float32(options.soft_cap or 0),
+    )
+
+
+def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: np.generic) -> jax.Array:
+    out = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(name, out, vmap_method="sequential")(*arrays, **attributes)

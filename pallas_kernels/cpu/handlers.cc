@@ -1,0 +1,96 @@
+// The kernels as XLA custom calls. calls.py checks the shapes and dtypes that they get.
+#include "attention.h"
+#include "linear.h"
+#include "parallel.h"
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+namespace {
+
+// Waking a thread takes as long as this many multiply-adds.
+constexpr int64_t kWorkPerThread = 1 << 15;
+
+template <typename Weight>
+void RunLinear(ffi::ThreadPool& pool, const F32& x, const ffi::AnyBuffer& weight, float* out) {
+  const auto* weights = static_cast<const Weight*>(weight.untyped_data());
+  const auto shape = weight.dimensions();
+  const Linear<Weight> linear{x.typed_data(), weights, out, x.dimensions()[0], shape[0], shape[1]};
+  ParallelFor(pool, linear.num_tasks(), linear.num_tokens * weight.element_count() / kWorkPerThread, linear);
+}
+
+ffi::Error LinearCall(ffi::ThreadPool pool, F32 x, ffi::AnyBuffer weight, ffi::Result<F32> out) {
+  const auto run = weight.element_type() == ffi::F32 ? RunLinear<float> : RunLinear<BFloat16>;
+  run(pool, x, weight, out->typed_data());
+  return ffi::Error::Success();
+}
+
+template <typename Stored>
+void AttendTile(const AttentionProblem& problem, const Tile& tile, int64_t kv_head) {
+  TileAttention<Stored>(problem, tile, kv_head).Run();
+}
+
+ffi::Error AttentionCall(ffi::ThreadPool pool, F32 q, S32 page_table, S32 kv_lens, S32 query_starts,
+                         S32 num_seqs, ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::RemainingArgs scales,
+                         ffi::Result<F32> out, int64_t page_size, int64_t sliding_window, float soft_cap) {
+  AttentionProblem problem{};
+  problem.q = q.typed_data();
+  problem.k = k.untyped_data();
+  problem.v = v.untyped_data();
+  if (!scales.empty()) {
+    problem.k_scales = scales.get<F32>(0)->typed_data();
+    problem.v_scales = scales.get<F32>(1)->typed_data();
+  }
+  problem.page_table = page_table.typed_data();
+  problem.out = out->typed_data();
+  problem.num_heads = q.dimensions()[1];
+  problem.num_kv_heads = k.dimensions()[1] / page_size;
+  problem.head_dim = q.dimensions()[2];
+  problem.num_pages = k.dimensions()[0];
+  problem.page_size = page_size;
+  problem.max_pages = page_table.dimensions()[1];
+  problem.sliding_window = sliding_window;
+  problem.soft_cap = soft_cap;
+
+  const int64_t num_live = std::min<int64_t>(*num_seqs.typed_data(), kv_lens.element_count());
+  const std::vector<Tile> tiles = CutIntoTiles(kv_lens.typed_data(), query_starts.typed_data(), num_live,
+                                               q.dimensions()[0], problem.max_pages * page_size);
+  int64_t work = 0;
+  for (const Tile& tile : tiles) {
+    work += tile.num_tokens * std::min(tile.first_position + tile.num_tokens, sliding_window);
+  }
+  work *= 2 * problem.num_heads * problem.head_dim;
+
+  std::fill_n(problem.out, out->element_count(), 0.f);
+  const auto attend = k.element_type() == ffi::F32   ? AttendTile<float>
+                      : k.element_type() == ffi::F16 ? AttendTile<Float16>
+                      : k.element_type() == ffi::S8  ? AttendTile<int8_t>
+                                                     : AttendTile<BFloat16>;
+  const int64_t heads = problem.num_kv_heads;
+  ParallelFor(pool, tiles.size() * heads, work / kWorkPerThread,
+              [&](int64_t task) { attend(problem, tiles[task / heads], task % heads); });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagejax_linear, LinearCall,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::AnyBuffer>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_attention, AttentionCall,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<F32>()
+                                  .Attr<int64_t>("page_size")
+                                  .Attr<int64_t>("sliding_window")
+                                  .Attr<float>("soft_cap"));
