@@ -24,8 +24,7 @@ struct Tile {
   int64_t seq, first_token, first_position, num_tokens;
 };
 
-// Nobody has checked the batch's values. Wrong ones give a wrong answer, but reach no memory outside the
-// arrays.
+// Nobody has checked the batch's values. Wrong ones give a wrong answer, but stay inside the arrays.
 inline std::vector<Tile> CutIntoTiles(const int32_t* kv_lens, const int32_t* query_starts, int64_t num_seqs,
                                       int64_t num_tokens, int64_t max_kv_len) {
   std::vector<Tile> tiles;
@@ -95,8 +94,8 @@ class TileAttention : AttentionProblem {
       keys_[key] = static_cast<const Stored*>(k) + slot * head_dim;
       values_[key] = static_cast<const Stored*>(v) + slot * head_dim;
       if constexpr (kHasScales) key_scales_[key] = k_scales[slot], value_scales_[key] = v_scales[slot];
-      for (int64_t i = 0; i < head_dim;
-           i += kCacheLine / sizeof(Stored)) {  // the hardware cannot guess a page
+      // The hardware cannot guess a page.
+      for (int64_t i = 0; i < head_dim; i += kCacheLine / sizeof(Stored)) {
         __builtin_prefetch(keys_[key] + i);
         __builtin_prefetch(values_[key] + i);
       }

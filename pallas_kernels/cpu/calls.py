@@ -9,10 +9,8 @@ from pagejax.pallas_kernels.cache import KVCache
 from pagejax.pallas_kernels.cpu.build import is_enabled
 from pagejax.pallas_kernels.options import AttentionOptions, BlockSizes
 
-_LANES, _TILE_ROWS = (
-    16,
-    4,
-)  # the widest vector and a tile of linear.h: the kernels have no loop for a remainder
+# The widest vector, and a tile of linear.h: the kernels have no loop for a remainder.
+_LANES, _TILE_ROWS = 16, 4
 _MAX_TOKENS = 256  # with more, XLA's product is faster, since repacking the weights then pays
 
 

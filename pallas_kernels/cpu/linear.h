@@ -1,5 +1,4 @@
-// out[token, row] is the dot product of x[token] and weight[row]. Both are read where they lie, with no
-// packing.
+// out[token, row] is the dot product of x[token] and weight[row]. Both are read where they lie, unpacked.
 #pragma once
 
 #include <algorithm>
@@ -40,7 +39,7 @@ struct Linear {
       Floats sum = {};
       for (int64_t i = 0; i < depth; i += kLanes) {
         Prefetch(reinterpret_cast<uintptr_t>(ws + i) + kBytesAhead);
-        sum += Load(x + i) * Load(ws + i);
+        sum = InRegister(sum + Load(x + i) * Load(ws + i));  // or GCC may round it unlike a tile's
       }
       out[row] = SumEach<1>(&sum)[0];
     }

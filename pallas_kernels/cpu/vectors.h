@@ -121,8 +121,8 @@ INLINE float MaxLane(Floats x) {
 INLINE Floats Exp(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-  Floats r =
-      x - n * 0x1.62e4p-1f - n * 1.42860682e-6f;  // ln 2 in two parts, of which n times the first is exact
+  // ln 2 in two parts, of which n times the first is exact.
+  Floats r = x - n * 0x1.62e4p-1f - n * 1.42860682e-6f;
   Floats series = Splat(1.f / 5040);
   UNROLLED for (float factorial : {720, 120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
   return x < -87.f ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
