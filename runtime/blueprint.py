@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from pagejax.models import Params, open_model
+from pagejax.models import CausalLM, Params, open_model
 from pagejax.pallas_kernels import KVCache, new_kv_cache
 from pagejax.pallas_kernels.backends import resolve_backend
 from pagejax.runtime import sizing
@@ -77,8 +77,17 @@ class Blueprint:
         self._size_pool(memory_bytes, params)
         self.max_pages = -(-self.max_model_len // self.page_size)
 
+    @property
+    def abstract_leaves(self) -> list[jax.ShapeDtypeStruct]:
+        """The weights as the programs take them."""
+        return jax.tree.leaves(self.model.abstract_params)
+
+    def module(self, leaves: list[jax.Array]) -> CausalLM:
+        return self.model.module(jax.tree.unflatten(jax.tree.structure(self.model.abstract_params), leaves))
+
     @functools.cached_property
-    def abstract_state(self) -> StepState:
+    def abstract_cache(self) -> KVCache:
+        """One layer's, of all ranks."""
         shard = self._cache_shard(self.num_pages)
         spec = shard.partition_spec("data", "tensor")
 
@@ -88,8 +97,13 @@ class Blueprint:
             shape[len(spec) - 1] *= self.mesh.shape["tensor"]
             return jax.ShapeDtypeStruct(shape, buffer.dtype, sharding=NamedSharding(self.mesh, spec))
 
+        cache: KVCache = jax.tree.map(joined, shard)
+        return cache
+
+    @functools.cached_property
+    def abstract_state(self) -> StepState:
         return StepState(
-            caches=(jax.tree.map(joined, shard),) * self.shape.num_layers,
+            caches=(self.abstract_cache.buffers,) * self.shape.num_layers,
             page_table=self.on_each_rank((self.max_num_seqs, self.max_pages)),
             last_tokens=self.on_each_rank((self.max_num_seqs,)),
             hidden=self.on_each_rank((self.max_num_batched_tokens, self.shape.hidden_size), self.dtype),
@@ -116,9 +130,13 @@ class Blueprint:
     def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
         """The step for one bucket: `(params, state, buffer) -> (state, outputs)`, with the state donated."""
 
-        def step(params: Params, state: StepState, buffer: jax.Array) -> tuple[StepState, StepOutputs]:
-            model = self.model.module(params)
-            return forward(model, state, buffer, bucket=bucket, mesh=self.mesh, interpret=self.interpret)
+        def step(
+            params: list[jax.Array], state: StepState, buffer: jax.Array
+        ) -> tuple[StepState, StepOutputs]:
+            model, cache = self.module(params), self.abstract_cache
+            return forward(
+                model, state, buffer, like=cache, bucket=bucket, mesh=self.mesh, interpret=self.interpret
+            )
 
         outputs = StepOutputs._make([self.for_host, self.by_rank, self.by_rank])
         jitted = jax.jit(
@@ -129,7 +147,7 @@ class Blueprint:
         )
         buffer = self.on_each_rank((sum(StepInputs.sizes(bucket)),))
         with self.tracing():
-            return jitted.lower(self.model.abstract_params, self.abstract_state, buffer)
+            return jitted.lower(self.abstract_leaves, self.abstract_state, buffer)
 
     def summary(self) -> str:
         devices = f"{self.num_ranks} x {self.mesh.shape['tensor']} {self.platform}"

@@ -17,7 +17,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pagejax.models import Params
 from pagejax.runtime import hosts
 from pagejax.runtime.blueprint import Blueprint
 from pagejax.runtime.engine import Engine
@@ -55,7 +54,7 @@ def lead_or_follow(options: EngineOptions) -> Engine:
     if isinstance(engine.runner, _Leader):
         engine.runner.start()
         return engine
-    _follow(engine.runner, engine.params, options.data_parallel_size)
+    _follow(engine.runner, jax.tree.leaves(engine.params), options.data_parallel_size)
 
 
 class _Leader(Runner):
@@ -70,7 +69,7 @@ class _Leader(Runner):
         threading.Thread(target=self._keep_alive, name="pagejax-keep-alive", daemon=True).start()
         atexit.register(self.close)
 
-    def launch(self, params: Params, step: PackedStep) -> StepResult:
+    def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
         with self._announced(_Order.STEP, _encode(step)):
             return super().launch(params, step)
 
@@ -120,7 +119,7 @@ def _exit_soon() -> NoReturn:
     os._exit(1)
 
 
-def _follow(runner: Runner, params: Params, num_ranks: int) -> NoReturn:
+def _follow(runner: Runner, params: list[jax.Array], num_ranks: int) -> NoReturn:
     _logger.info("Process %d follows process 0.", jax.process_index())
     try:
         while True:

@@ -85,7 +85,7 @@ class Engine:
             blueprint.model.abstract_params, lambda: blueprint.model.load_params(options.seed), params
         )
         if self.spans_hosts:
-            hosts.check_same_weights(self._weights.get())
+            hosts.check_same_weights(self._weights.leaves())
         self.runner = make_runner(blueprint)
         self.runner.allocate()
         self._packer = Packer(blueprint)
@@ -136,14 +136,14 @@ class Engine:
             self._land()
         return self._ledger.report()
 
-    def _advance(self, params: Params) -> None:
+    def _advance(self, params: list[jax.Array]) -> None:
         current = self._in_flight or self._launch(params, self._drafts)
         # A grammar's mask and a draft both follow from the token that is still on the device.
         overlap = self.options.overlap_steps and not current.uses_grammar and not self._drafts
         self._in_flight = self._launch(params, {}) if overlap else None
         self._commit(current)
 
-    def _launch(self, params: Params, drafts: Mapping[str, list[int]]) -> _Flight:
+    def _launch(self, params: list[jax.Array], drafts: Mapping[str, list[int]]) -> _Flight:
         start_time = time.monotonic()
         plans = self._router.schedule({name: len(tokens) for name, tokens in drafts.items()})
         self._ledger.record_plans(plans)
@@ -228,10 +228,7 @@ class Engine:
     @property
     def params(self) -> Params:
         self._check_open()
-        params: Params = jax.tree.map(
-            lambda array: array, self._weights.get()
-        )  # the caller may edit the tree
-        return params
+        return self._weights.lend()
 
     def update_params(self, params: Params) -> None:
         """Swaps the weights. Open requests keep their tokens and compute their KV again."""
@@ -273,9 +270,9 @@ class Engine:
         self._drafts = {}
         self._router.preempt_all()
 
-    def _awake_params(self) -> Params:
+    def _awake_params(self) -> list[jax.Array]:
         self._check_open()
-        params = self._weights.get()
+        params = self._weights.leaves()
         if not self.runner.is_allocated:
             raise RuntimeError("The engine is asleep. Call wake_up first.")
         return params

@@ -1,5 +1,6 @@
 """The jitted step: unpack the batch, run the model over the paged cache, pick the greedy tokens."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.models import CausalLM
 from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
+from pagejax.pallas_kernels.backends import Buffers
 from pagejax.pallas_kernels.batch import expand_counts, query_lens
 from pagejax.runtime import sampler
 from pagejax.runtime.layout import NUM_CONTROLS, Bucket, Controls, StepInputs
@@ -21,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class StepState(NamedTuple):
     """What stays on the devices between steps, or its shapes. The ranks' parts join along the first axis."""
 
-    caches: tuple[KVCache, ...]  # one per layer
+    caches: tuple[Buffers, ...]  # of each layer's KVCache; plain tuples are quicker to dispatch
     page_table: Any  # int32 [slots, max_pages]; a step brings only the entries that changed
     last_tokens: Any  # int32 [slots], so that a step can start before the host has seen them
     hidden: Any  # [max tokens, hidden], of the latest step, for prompt logprobs
@@ -43,14 +45,21 @@ def write_table(page_table: jax.Array, indices: jax.Array, pages: jax.Array) -> 
 
 
 def forward(
-    model: CausalLM, state: StepState, buffer: jax.Array, *, bucket: Bucket, mesh: Mesh, interpret: bool
+    model: CausalLM,
+    state: StepState,
+    buffer: jax.Array,
+    *,
+    like: KVCache,
+    bucket: Bucket,
+    mesh: Mesh,
+    interpret: bool,
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
     unpack = per_rank(functools.partial(_unpack, bucket), mesh)
     page_table, batch, token_ids, positions, row_tokens, rows = unpack(
         buffer, state.page_table, state.last_tokens
     )
-    caches = list(state.caches)
+    caches = [dataclasses.replace(like, buffers=buffers) for buffers in state.caches]
 
     def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
         options |= {"decode_only": bucket.decode_only, "interpret": interpret}
@@ -63,7 +72,8 @@ def forward(
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(
             logits, rows, state.last_tokens, hidden, state.hidden
         )
-    return StepState(tuple(caches), page_table, last_tokens, all_hidden), StepOutputs(tokens, logits, rows)
+    buffers = tuple(cache.buffers for cache in caches)
+    return StepState(buffers, page_table, last_tokens, all_hidden), StepOutputs(tokens, logits, rows)
 
 
 def logits_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh) -> jax.Array:

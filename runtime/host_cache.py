@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pagejax.pallas_kernels import KVCache
+from pagejax.pallas_kernels.backends import Buffers
 from pagejax.runtime.blueprint import Blueprint, shardings_of
 from pagejax.runtime.sizing import GB, host_memory
 from pagejax.runtime.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
 
-Caches = tuple[KVCache, ...]
+Caches = tuple[Buffers, ...]
 
 _BATCH = 8  # pages per rank and transfer
 
@@ -70,7 +70,7 @@ class HostCache:
 
 def lower_read(blueprint: Blueprint) -> jax.stages.Lowered:
     def read_pages(caches: Caches, pages: jax.Array) -> list[jax.Array]:
-        layers_by_buffer = zip(*(cache.buffers for cache in caches), strict=True)
+        layers_by_buffer = zip(*caches, strict=True)
         return [jnp.stack([layer[pages] for layer in layers], axis=1) for layers in layers_by_buffer]
 
     mesh, (cache_spec, batch_spec) = blueprint.mesh, _specs(blueprint)
@@ -98,7 +98,7 @@ def lower_write(blueprint: Blueprint) -> jax.stages.Lowered:
 
 def _specs(blueprint: Blueprint) -> tuple[P, P]:
     """How the cache is sharded, and a batch, which has the layer as its second axis."""
-    spec = blueprint.abstract_state.caches[0].partition_spec("data", "tensor")
+    spec = blueprint.abstract_cache.partition_spec("data", "tensor")
     return spec, P("data", None, *tuple(spec)[1:])
 
 
@@ -107,5 +107,5 @@ def _abstract_batches(blueprint: Blueprint) -> list[jax.ShapeDtypeStruct]:
     leading = (blueprint.num_ranks * _BATCH, blueprint.shape.num_layers)
     return [
         jax.ShapeDtypeStruct((*leading, *buffer.shape[1:]), buffer.dtype, sharding=sharding)
-        for buffer in blueprint.abstract_state.caches[0].buffers
+        for buffer in blueprint.abstract_cache.buffers
     ]

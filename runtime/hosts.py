@@ -9,7 +9,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pagejax import __version__
-from pagejax.models import Params
 from pagejax.runtime.options import EngineOptions
 
 LOST_HOST_SECONDS = 20
@@ -44,9 +43,9 @@ def check_same_options(options: EngineOptions) -> None:
     )
 
 
-def check_same_weights(params: Params) -> None:
+def check_same_weights(leaves: list[jax.Array]) -> None:
     """Compares a few of the vectors that every host holds whole, which tells two checkpoints apart."""
-    whole = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim == 1 and leaf.is_fully_replicated]
+    whole = [leaf for leaf in leaves if leaf.ndim == 1 and leaf.is_fully_replicated]
     digest = hashlib.blake2b(b"".join(np.asarray(leaf).tobytes() for leaf in whole[-8:]), digest_size=8)
     check_same({"the model's weights": digest.hexdigest()})
 

@@ -21,6 +21,8 @@ from pagejax.scheduler import Request
 Prompt = str | Mapping[str, Any] | Collection[int]
 """Text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
+_NO_TOKENS: frozenset[int] = frozenset()
+
 
 class Intake:
     def __init__(
@@ -63,7 +65,11 @@ class Intake:
             metrics=RequestMetrics(now),
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
-        eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
+        eos_token_ids = _NO_TOKENS if params.ignore_eos else self._eos_token_ids
+        # Shared where it can be, so that a step reads one set and not one for each request.
+        stop_token_ids = (
+            eos_token_ids.union(params.stop_token_ids) if params.stop_token_ids else eos_token_ids
+        )
         tokenizer = self._tokenizer if params.detokenize else None
         # A draft row would need the counts, or the mask, that the rows before it decide.
         num_drafts = 0 if grammar or params.has_penalties else self._blueprint.options.num_speculative_tokens
@@ -77,9 +83,10 @@ class Intake:
                 for_scheduler=Request(
                     sequence_id, token_ids, max_tokens, skip_reading_prefix_cache=scores_prompt, **placement
                 ),
+                min_tokens=params.min_tokens,
                 max_tokens=max_tokens,
                 eos_token_ids=eos_token_ids,
-                stop_token_ids=eos_token_ids.union(params.stop_token_ids or ()),
+                stop_token_ids=stop_token_ids,
                 detokenizer=Detokenizer(tokenizer, token_ids, params) if tokenizer else None,
                 grammar=grammar.copy() if grammar else None,
                 drafter=NgramDrafter(token_ids, num_drafts) if num_drafts else None,
@@ -95,7 +102,9 @@ class Intake:
         return request
 
     def warm_up(self) -> None:
-        """Builds the grammars' token trie, which would otherwise stall all streams on its first use."""
+        """Builds the tables of the vocabulary, which would otherwise stall requests on their first use."""
+        if self._tokenizer:
+            _ = self._tokenizer.plain_texts
         with contextlib.suppress(InvalidRequestError):  # a request that needs it is told why there is none
             self._grammars.vocabulary()
 

@@ -111,7 +111,7 @@ class Ledger:
                         )
                 if sequence.finish_reason is not None:
                     ended.append(sequence)
-                if request.metrics.first_token_time is None:
+                if len(sequence.token_ids) <= 1 and request.metrics.first_token_time is None:
                     request.metrics.first_token_time = now
                 request.weight_version = weight_version
                 changed[request.request_id] = request

@@ -1,7 +1,7 @@
 """What the engine gives back."""
 
 import dataclasses
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pagejax.scheduler import RankStats
 
@@ -51,8 +51,29 @@ class RequestMetrics:
     num_preemptions: int = 0
 
 
+class _DeferredSample:
+    """Builds `outputs` when it is first read. Most steps' outputs never are, and it copies every token."""
+
+    __slots__ = ("_num_tokens", "_text", "_token_ids")
+    _num_tokens: int
+    _text: str
+    _token_ids: list[int]  # the engine's own list, which only grows
+
+    def _defer_sample(self, text: str, token_ids: list[int]) -> None:
+        self._text, self._token_ids, self._num_tokens = text, token_ids, len(token_ids)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name):
+            if name != "outputs":
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            token_ids = self._token_ids[: self._num_tokens]
+            self.outputs = [CompletionOutput(0, self._text, token_ids, None, None, None, None)]
+            return self.outputs
+
+
 @dataclasses.dataclass(slots=True)
-class RequestOutput:
+class RequestOutput(_DeferredSample):
     """A cumulative snapshot of a request and all its samples."""
 
     request_id: str
@@ -64,6 +85,11 @@ class RequestOutput:
     num_cached_tokens: int
     weight_version: int  # of the weights that gave its newest token: 0, plus 1 for each `update_params`
     metrics: RequestMetrics
+
+
+def count_tokens(output: RequestOutput) -> int:
+    """The tokens of all samples together, without building any that is deferred."""
+    return getattr(output, "_num_tokens", 0) or sum(len(sample.token_ids) for sample in output.outputs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

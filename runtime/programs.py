@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
-from pagejax.models import Params
 from pagejax.runtime import host_cache, sampler
 from pagejax.runtime.blueprint import SCORE_ROWS, Blueprint, shardings_of
 from pagejax.runtime.forward import logits_at, per_rank, write_table
@@ -116,14 +115,14 @@ def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
 
 def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
     def score_prompt(
-        params: Params, hidden: jax.Array, indices: jax.Array, tokens: jax.Array
+        params: list[jax.Array], hidden: jax.Array, indices: jax.Array, tokens: jax.Array
     ) -> sampler.Scores:
-        logits = logits_at(b.model.module(params), hidden, indices, b.mesh)
+        logits = logits_at(b.module(params), hidden, indices, b.mesh)
         return per_rank(sampler.score, b.mesh)(logits, tokens)
 
     chunk = b.on_each_rank((SCORE_ROWS,))
     jitted = jax.jit(score_prompt, out_shardings=b.for_host)
-    return jitted.lower(b.model.abstract_params, b.abstract_state.hidden, chunk, chunk)
+    return jitted.lower(b.abstract_leaves, b.abstract_state.hidden, chunk, chunk)
 
 
 def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:

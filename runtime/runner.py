@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from pagejax.models import Params
 from pagejax.runtime.blueprint import SCORE_ROWS, Blueprint
 from pagejax.runtime.forward import StepOutputs, StepState
 from pagejax.runtime.host_cache import HostCache
@@ -92,7 +92,7 @@ class Runner:
         self.release()
         self._host_cache = None
 
-    def launch(self, params: Params, step: PackedStep) -> StepResult:
+    def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
         self._prepare(step)
         forward = self.programs["forward", step.bucket]
         self._state, outputs = forward(params, self._state, self._put(step.buffer))
@@ -101,10 +101,9 @@ class Runner:
             self.programs["score_prompt", None](params, self._state.hidden, *map(self._put, chunk))
             for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
         ]
-        result = StepResult(tokens, scores, prompt_scores)
-        for array in jax.tree.leaves(result):
+        for array in itertools.chain([tokens], scores or (), *prompt_scores):
             array.copy_to_host_async()
-        return result
+        return StepResult(tokens, scores, prompt_scores)
 
     def _prepare(self, step: PackedStep) -> None:
         """Brings the device what newly admitted sequences need."""

@@ -29,17 +29,22 @@ class PreparedRequest:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompt_token_ids)
 
     def snapshot(self) -> RequestOutput:
-        return RequestOutput(
-            self.request_id,
-            self.prompt,
-            self.prompt_token_ids,
-            self.prompt_logprobs,
-            [sequence.snapshot() for sequence in self.sequences],
-            self.metrics.finished_time is not None,
-            self.num_cached_tokens,
-            self.weight_version,
-            self.metrics,
-        )
+        output = object.__new__(RequestOutput)  # the constructor would demand `outputs` now
+        output.request_id = self.request_id
+        output.prompt = self.prompt
+        output.prompt_token_ids = self.prompt_token_ids
+        output.prompt_logprobs = self.prompt_logprobs
+        output.num_cached_tokens = self.num_cached_tokens
+        output.weight_version = self.weight_version
+        output.metrics = self.metrics
+        first = self.sequences[0]
+        if len(self.sequences) == 1 and first.finish_reason is None and first.logprobs is None:
+            output.finished = False
+            output._defer_sample(first.detokenizer.text if first.detokenizer else "", first.token_ids)
+        else:
+            output.finished = self.metrics.finished_time is not None
+            output.outputs = list(map(Sequence.snapshot, self.sequences))
+        return output
 
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
@@ -50,6 +55,7 @@ class Sequence:
     index: int
     request: PreparedRequest
     for_scheduler: Request
+    min_tokens: int
     max_tokens: int
     eos_token_ids: frozenset[int]  # empty with ignore_eos
     stop_token_ids: frozenset[int]  # the EOS ids among them
@@ -71,14 +77,14 @@ class Sequence:
     def append(self, token: int) -> None:
         """Takes the next token, which may end the sequence."""
         self.token_ids.append(token)
-        params, length = self.request.params, len(self.token_ids)
+        length = len(self.token_ids)
         if self.grammar and (error := self.grammar.error):  # making the mask failed, so it allowed only EOS
             self.finish("error", error)
         elif token in self.stop_token_ids:
-            if self.detokenizer and params.include_stop_str_in_output:
+            if self.detokenizer and self.request.params.include_stop_str_in_output:
                 self.detokenizer.add(token, may_stop=False)
             self.finish("stop", None if token in self.eos_token_ids else token)
-        elif self.detokenizer and (stop := self.detokenizer.add(token, length > params.min_tokens)):
+        elif self.detokenizer and (stop := self.detokenizer.add(token, length > self.min_tokens)):
             self.finish("stop", stop)
         elif self.grammar and (error := self.grammar.advance(token)):
             self.finish("error", error)

@@ -56,7 +56,6 @@ class Tokenizer:
         self.backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         self.token_bytes = functools.cache(self._find_bytes)
-        self.plain_text = functools.cache(self._find_plain_text)
 
     @property
     def chat_template(self) -> str | None:
@@ -105,12 +104,16 @@ class Tokenizer:
             ) from error
         return check_text("messages", text)
 
-    def _find_plain_text(self, token_id: int) -> str:
-        """What the token adds after any whole character, or "" if that depends on more than the token."""
+    @functools.cached_property
+    def plain_texts(self) -> tuple[str, ...]:
+        """What each token adds after any whole character, or "" if that depends on more than the token."""
         if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
-            return ""
-        text = self.decode([token_id], skip_special_tokens=True)
-        return "" if "\ufffd" in text else text
+            return ()
+        texts = (
+            self.decode([token_id], skip_special_tokens=True)
+            for token_id in range(self.backend.get_vocab_size())
+        )
+        return tuple("" if "\ufffd" in text else text for text in texts)
 
     def _find_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""

@@ -19,23 +19,33 @@ class Weights:
         self.version = 0
         self._abstract = abstract
         self._load: Callable[[], Params] | None = None  # set while loading again would give the same weights
-        self._params: Params | None = None
-        self._watched: list[jax.Array] = []  # all that a caller could delete under the engine
+        self._leaves: list[jax.Array] | None = None
+        self._watched: list[jax.Array] = []  # all that a caller holds, and so could delete under the engine
+        self._is_lent = False
         if params is None:
             self._load = load
             self.restore()
         else:
             self._adopt(params)
 
-    def get(self) -> Params:
-        if self._params is None:
+    def leaves(self) -> list[jax.Array]:
+        """What the programs take: flattening the tree in every step would slow its dispatch."""
+        if self._leaves is None:
             raise RuntimeError("sleep(level=2) released the weights. Call update_params or wake_up first.")
         if any(map(_is_deleted, self._watched)):
             raise RuntimeError(
                 "The weights that this engine uses were donated or deleted, probably by a training step. "
                 "Call update_params with the new ones first."
             )
-        return self._params
+        return self._leaves
+
+    def lend(self) -> Params:
+        """A new tree of the engine's own arrays."""
+        leaves = self.leaves()
+        if not self._is_lent:
+            self._watched, self._is_lent = self._watched + leaves, True
+        params: Params = jax.tree.unflatten(jax.tree.structure(self._abstract), leaves)
+        return params
 
     def update(self, params: Params) -> None:
         """Keeps the old weights if the new ones are refused."""
@@ -44,23 +54,18 @@ class Weights:
         self.version += 1
 
     def release(self) -> None:
-        self._params, self._watched = None, []
+        self._leaves, self._watched, self._is_lent = None, [], False
 
     def restore(self) -> None:
-        if self._params is None:
+        if self._leaves is None:
             if self._load is None:
                 raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
-            self._params = self._load()
-            self._watched = jax.tree.leaves(self._params)
+            self._leaves = jax.tree.leaves(self._load())
 
     def _adopt(self, params: Params) -> None:
-        leaves, (targets, structure) = (
-            _checked_leaves(self._abstract, params),
-            jax.tree.flatten(self._abstract),
-        )
+        leaves, targets = _checked_leaves(self._abstract, params), jax.tree.leaves(self._abstract)
         borrowed = [leaf for leaf, target in zip(leaves, targets, strict=True) if _fits(leaf, target)]
-        placed = _place(leaves, targets)
-        self._params, self._watched = jax.tree.unflatten(structure, placed), placed + borrowed
+        self._leaves, self._watched, self._is_lent = _place(leaves, targets), borrowed, False
 
 
 def bytes_to_place(abstract: Params, params: Params | None) -> int:

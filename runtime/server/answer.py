@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pagejax.runtime.errors import InvalidRequestError
-from pagejax.runtime.outputs import CompletionOutput, RequestOutput
+from pagejax.runtime.outputs import CompletionOutput, RequestOutput, count_tokens
 from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
 from pagejax.runtime.sequence import PreparedRequest
 from pagejax.runtime.server.errors import ApiError
@@ -96,7 +96,7 @@ class Answer(abc.ABC):
 
     def num_unsent_tokens(self, output: RequestOutput) -> int:
         sent = self._outputs.get(self._prompt_indices[output.request_id])
-        return _num_tokens(output) - (_num_tokens(sent) if sent else 0)
+        return count_tokens(output) - (count_tokens(sent) if sent else 0)
 
     def usage_chunk(self) -> Json:
         return self._envelope([]) | {"usage": self._usage()}
@@ -202,14 +202,10 @@ class Answer(abc.ABC):
     def _usage(self) -> Json:
         outputs = self._outputs.values()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
-        completion = sum(map(_num_tokens, outputs))
+        completion = sum(map(count_tokens, outputs))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
         }
-
-
-def _num_tokens(output: RequestOutput) -> int:
-    return sum(len(sample.token_ids) for sample in output.outputs)

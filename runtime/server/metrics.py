@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from pagejax.runtime.async_llm import AsyncLLM, Observer
-from pagejax.runtime.outputs import EngineStats, RequestOutput
+from pagejax.runtime.outputs import EngineStats, RequestOutput, count_tokens
 from pagejax.scheduler import RankStats
 
 PREFIX = "pagejax:"
@@ -98,7 +98,7 @@ class Metrics(Collector):
                 self._finished.labels(
                     self._model_name, "" if rank is None else rank, sample.finish_reason
                 ).inc()
-        num_tokens = sum(len(sample.token_ids) for sample in output.outputs)
+        num_tokens = count_tokens(output)
         if rank is None or not (num_tokens or output.finished):
             return
         series = self._series_of(rank, priority)

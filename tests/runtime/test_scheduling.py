@@ -1,6 +1,9 @@
 """The scheduling rules through the real engine: whatever it decides, the tokens are the dense model's."""
 
+import copy
+import dataclasses
 import json
+import pickle
 
 import jax
 import pytest
@@ -11,6 +14,10 @@ from tests.runtime.support import assert_greedy, drain, generate, greedy, prompt
 
 def advanced(outputs):
     return {output.request_id for output in outputs}
+
+
+def pickle_and_load(value):
+    return pickle.loads(pickle.dumps(value))
 
 
 def test_the_newer_of_two_equals_is_evicted(folder, dense, tmp_path):
@@ -102,6 +109,30 @@ def test_aborting_in_flight_twice_and_reusing_the_id(llm, dense):
     assert not engine.has_unfinished_requests()
     engine.add_request("B", prompt(3, 7), greedy(12))
     assert_greedy(dense, drain(engine).values(), 12)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda output: output, copy.copy, copy.deepcopy, dataclasses.replace, pickle_and_load]
+)
+def test_an_output_that_is_read_late_shows_its_own_step(llm, read):
+    def run(on_output):
+        llm.engine.add_request("a", prompt(1, 3), greedy(6))
+        return [on_output(output) for _ in range(6) for output in llm.engine.step()]
+
+    at_once = run(lambda output: dataclasses.asdict(output)["outputs"])
+    late = [read(output) for output in run(lambda output: output)]
+    assert [dataclasses.asdict(output)["outputs"] for output in late] == at_once
+    assert [len(output.outputs[0].token_ids) for output in late] == [1, 2, 3, 4, 5, 6]
+    assert [output.finished for output in late] == [False] * 5 + [True]
+    assert not hasattr(late[0], "text")
+
+
+def test_editing_an_output_does_not_reach_the_engine(llm, dense):
+    llm.engine.add_request("a", prompt(1, 3), greedy(6))
+    (first,) = llm.engine.step()
+    first.outputs[0].token_ids.clear()
+    assert first.outputs[0].token_ids == []
+    assert_greedy(dense, drain(llm.engine).values(), 6)
 
 
 def test_prefix_cache_hits_salts_and_reset(llm, dense):
