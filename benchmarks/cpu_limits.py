@@ -13,6 +13,7 @@ import tempfile
 import time
 
 import jax
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.cpu_workloads import Job, make_parser, random_job, report, run_pagejax
 from pagejax import LLM
@@ -23,11 +24,12 @@ NUM_PAGES = 512  # few enough that the job uses them all
 
 
 def first_text(model: str) -> None:
-    print("pagejax generate, with an empty compilation cache")
+    print("pagejax generate, with no program and no kernel compiled")
     command = [sys.executable, "-m", "pagejax", "generate", model, "--chat", "--prompt=What is JAX?"]
     with tempfile.TemporaryDirectory() as cache:
         start = time.perf_counter()
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        caches = {"JAX_COMPILATION_CACHE_DIR": cache, "XDG_CACHE_HOME": cache, "HF_HUB_CACHE": HF_HUB_CACHE}
+        environment = os.environ | caches
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
             assert process.stdout
             first_byte = process.stdout.read(1)

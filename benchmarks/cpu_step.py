@@ -6,7 +6,6 @@ Steps are timed through the engine at contexts of 128 to 192, and then for one r
 turns, so that a noisy machine slows them alike, and a figure is the median step.
 """
 
-import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -18,6 +17,8 @@ import numpy as np
 
 from benchmarks.cpu_workloads import greedy, make_parser, random_job, report
 from pagejax import LLM
+from pagejax.pallas_kernels.cpu import calls
+from pagejax.pallas_kernels.cpu.build import is_enabled
 from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
 
 BATCH, PROMPT_LEN = 32, 128
@@ -25,12 +26,12 @@ NUM_TURNS, STEPS_PER_TURN = 8, 7
 SIZES = {"base": (512, 1024), "8x pool": (4096, 1024), "8x max_model_len": (512, 8192)}  # pages, tokens
 
 # How a product is written, and whether its weight and its activations are stored transposed.
-LAYOUTS = {"oi,it->ot": (False, True), "ti,oi->to": (False, False), "ti,io->to": (True, False)}
+XLA_LAYOUTS = {"oi,it->ot": (False, True), "ti,oi->to": (False, False), "ti,io->to": (True, False)}
+OWN_KERNEL = "own kernel"
 
 
 def products_alone(params: Any, layout: str) -> Callable[[], object]:
     """The step's products in their order, each fed by the one before, with nothing else between them."""
-    multiply = functools.partial(jnp.einsum, layout)
 
     def products(layers: list[list[jax.Array]], head: jax.Array, x: jax.Array) -> list[jax.Array]:
         unused = []
@@ -41,9 +42,11 @@ def products_alone(params: Any, layout: str) -> Callable[[], object]:
         return [times(x, head), *unused]
 
     def times(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return multiply(weight, x) if layout.startswith("oi") else multiply(x, weight)
+        if layout == OWN_KERNEL:
+            return calls.linear(x, weight)
+        return jnp.einsum(layout, weight, x) if layout.startswith("oi") else jnp.einsum(layout, x, weight)
 
-    transpose_weights, transpose_x = LAYOUTS[layout]
+    transpose_weights, transpose_x = XLA_LAYOUTS.get(layout, (False, False))
     layers = [
         [layer["self_attn"][f"{name}_proj"]["weight"] for name in "qkvo"]
         + [layer["mlp"][f"{name}_proj"]["weight"] for name in ("gate", "up", "down")]
@@ -94,12 +97,13 @@ def main() -> None:
 
     print(f"A decode step of {BATCH}")
     steps: dict[str, Callable[[], object]] = {name: engine.step for name, engine in engines.items()}
-    products = {layout: products_alone(params, layout) for layout in LAYOUTS if "products" in args.parts}
+    layouts = [*XLA_LAYOUTS, OWN_KERNEL] if is_enabled() else [*XLA_LAYOUTS]
+    products = {layout: products_alone(params, layout) for layout in layouts if "products" in args.parts}
     medians = median_steps(steps | products)
     if products:
-        report(
-            "base / fastest products", medians["base"] / min(map(medians.__getitem__, products)), at_most=1.35
-        )
+        step = medians["base"]
+        print(f"  base / XLA's fastest products: {step / min(medians[name] for name in XLA_LAYOUTS):.2f}")
+        report("base / fastest products", step / min(medians[name] for name in products), at_most=1.35)
     if "sizes" in args.parts:
         print("A decode step of 1")
         for engine in engines.values():
