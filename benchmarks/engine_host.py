@@ -19,7 +19,8 @@ import jax
 import numpy as np
 
 from benchmarks.cpu_workloads import make_parser, random_job, report
-from pagejax import LLM, Engine, SamplingParams
+from pagejax import LLM, SamplingParams
+from pagejax.runtime.engine import Engine
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
