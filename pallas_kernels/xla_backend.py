@@ -56,14 +56,25 @@ def attend(
     # Or whatever made them, such as a rotary embedding, is computed again inside every gather.
     queries, k, v = map(materialized, (q.astype(jnp.float32) * options.scale, k, v))
     cache = _write(k, v, cache, batch)
-    in_loops = functools.partial(_attend_in_loops, options=options)
     if jax.default_backend() == "cpu" and cpu.serves_attention(cache, options):
-        in_kernel = functools.partial(cpu.attention, options=options)
-        # A CPU host may be compiling for another device.
-        out = lax.platform_dependent(queries, cache, batch, cpu=in_kernel, default=in_loops)
+        out = _attend_in_kernel(queries, cache, batch, options)
     else:
-        out = in_loops(queries, cache, batch)
+        out = _attend_in_loops(queries, cache, batch, options)
     return out.astype(q.dtype), cache.buffers
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _attend_in_kernel(
+    q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+) -> jax.Array:
+    in_kernel, in_loops = (functools.partial(f, options=options) for f in (cpu.attention, _attend_in_loops))
+    # A CPU host may be compiling for another device.
+    return lax.platform_dependent(q, cache, batch, cpu=in_kernel, default=in_loops)
+
+
+_attend_in_kernel.defjvp(
+    lambda options, *values: jax.jvp(functools.partial(_attend_in_loops, options=options), *values)
+)
 
 
 def _attend_in_loops(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:

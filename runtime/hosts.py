@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pagejax import __version__
+from pagejax.pallas_kernels.cpu.build import is_enabled
 from pagejax.runtime.options import EngineOptions
 
 LOST_HOST_SECONDS = 20
@@ -38,9 +39,10 @@ def join(options: EngineOptions) -> None:
 def check_same_options(options: EngineOptions) -> None:
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     shared = {name: getattr(value, "__name__", value) for name, value in values.items()}
-    check_same(
-        {name: shared[name] for name in shared if name not in _OWN_TO_EACH_HOST} | {"version": __version__}
-    )
+    # They round unlike XLA, and hosts that pick different tokens fall out of step.
+    cpu_kernels = jax.default_backend() == "cpu" and is_enabled()
+    installed = {"version": __version__, "whether the CPU kernels are on": cpu_kernels}
+    check_same({name: shared[name] for name in shared if name not in _OWN_TO_EACH_HOST} | installed)
 
 
 def check_same_weights(leaves: list[jax.Array]) -> None:

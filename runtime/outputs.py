@@ -86,6 +86,10 @@ class RequestOutput(_DeferredSample):
     weight_version: int  # of the weights that gave its newest token: 0, plus 1 for each `update_params`
     metrics: RequestMetrics
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """The fields alone, so that a stored output holds nothing of the engine's."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
 
 def count_tokens(output: RequestOutput) -> int:
     """The tokens of all samples together, without building any that is deferred."""

@@ -1,9 +1,9 @@
 """Compiles the C++ kernels for this very CPU on first use, and keeps the result in the user's cache."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import platform
@@ -25,8 +25,8 @@ _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fPIC"
 _lock = threading.Lock()
 
 
-class BuildError(RuntimeError):
-    """The kernels cannot be compiled or loaded here."""
+class BuildError(Exception):
+    """The compiler is missing, or fails."""
 
 
 def is_enabled() -> bool:
@@ -46,52 +46,62 @@ def is_enabled() -> bool:
 
 
 def build(compiler: list[str], folder: Path) -> Path:
-    """The shared library in `folder`, compiled unless it is there already."""
+    """The shared library in `folder`, compiled unless it is there already and whole."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    command = [compiler[0], native, *compiler[1:], *_FLAGS]
+    # After a wrapper such as ccache, and before the user's flags so that they win.
+    program = list(itertools.takewhile(lambda word: not word.startswith("-"), compiler))
+    command = [*program, native, *compiler[len(program) :], *_FLAGS]
     # The predefined macros name the compiler and the CPU's features, so unlike hosts can share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     sources = [path.read_text() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cc")]
-    digest = hashlib.sha256(repr((command, macros, sources, jaxlib.version.__version__)).encode()).hexdigest()
-    library = folder / f"{digest[:32]}.so"
-    if not library.exists():
-        _logger.info("Compiling the CPU kernels into %s.", folder)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another process may be at it too
-            partial = Path(scratch, library.name)
-            include = ["-isystem", jax.ffi.include_dir()]
-            _run(
-                [*command, *include, "-shared", "-pthread", str(_FOLDER / "handlers.cc"), "-o", str(partial)]
-            )
-            partial.replace(library)
-    return library
+    key = _digest(repr((command, macros, sources, jaxlib.version.__version__)).encode())
+
+    def name_of(library: Path) -> str:
+        return f"{key}-{_digest(library.read_bytes())}.so"
+
+    for library in folder.glob(f"{key}-*.so"):
+        if library.name == name_of(library):  # loading a truncated one would kill the process
+            return library
+    _logger.info("Compiling the CPU kernels into %s.", folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another process may be at it too
+        partial, include = Path(scratch, "kernels.so"), ["-isystem", jax.ffi.include_dir()]
+        _run([*command, *include, "-shared", "-pthread", str(_FOLDER / "handlers.cc"), "-o", str(partial)])
+        return partial.replace(folder / name_of(partial))
 
 
 @functools.cache
 def _register() -> str | None:
     """Makes the kernels known to XLA, or says why it cannot."""
     try:
-        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-        with _cache_folder() as folder:
-            library = ctypes.CDLL(str(build(compiler, Path(folder))))
-    except (BuildError, OSError, ValueError) as error:
+        library = _load(shlex.split(os.environ.get("CXX", "")) or ["c++"])
+    except (BuildError, ValueError) as error:
         return f"the CPU kernels could not be built: {error}\nInstall g++ or clang++, or name one in CXX."
+    except OSError as error:
+        return f"the CPU kernels could not be loaded: {error}\nSet XDG_CACHE_HOME to a folder that allows it."
     for name in _TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return None
 
 
-def _cache_folder() -> contextlib.AbstractContextManager[Path | str]:
-    """A temporary one where the user's cannot be written."""
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pagejax", "kernels")
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return contextlib.nullcontext(folder)
-    return tempfile.TemporaryDirectory()
+def _load(compiler: list[str]) -> ctypes.CDLL:
+    try:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pagejax", "kernels")
+        return ctypes.CDLL(str(build(compiler, cache)))
+    except (OSError, RuntimeError):  # there is no home, or it is read-only or mounted noexec
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(build(compiler, Path(folder))))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(error) from error
     if done.returncode:
         raise BuildError(f"{command[0]} exited with {done.returncode}. {done.stderr.strip()[:1000]}")
     return done.stdout

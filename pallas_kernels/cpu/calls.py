@@ -53,5 +53,5 @@ def attention(q: jax.Array, cache: KVCache, batch: PagedBatch, options: Attentio
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: np.generic) -> jax.Array:
-    out = jax.ShapeDtypeStruct(shape, jnp.float32)
+    out = jax.typeof(arrays[0]).update(shape=shape)  # keeps what `shard_map` knows of the first array
     return jax.ffi.ffi_call(name, out, vmap_method="sequential")(*arrays, **attributes)

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention
 from pagejax.pallas_kernels.cpu import build, calls
@@ -74,6 +76,37 @@ def test_a_product_can_be_differentiated_and_mapped():
 
     for own, expected in zip(gradients(calls.linear), gradients(lambda x, w: x @ w.T), strict=True):
         np.testing.assert_allclose(own, expected, atol=1e-5)
+
+
+def test_attention_has_the_forward_derivative_of_the_loops():
+    problem, cache = make_problem([(1, 1), (9, 9)], num_tokens=10), new_kv_cache(32, 16, 2, 64, "float32")
+
+    def derivative(block_sizes):
+        def attend(q, k, v):
+            return paged_attention(q, k, v, cache, problem.batch, block_sizes=block_sizes)[0]
+
+        return jax.jvp(attend, problem[:3], tuple(normal(*x.shape) for x in problem[:3]))[1]
+
+    own = derivative(None)
+    assert np.abs(own).max() > 1
+    np.testing.assert_allclose(own, derivative(BlockSizes(decode_kv=64)), atol=1e-5, equal_nan=False)
+
+
+def test_both_kernels_run_inside_shard_map():
+    mesh, problem = jax.make_mesh((1,), ("x",), (AxisType.Auto,)), make_problem()
+    cache, heads = new_kv_cache(32, 16, 2, 64, "float32"), P(None, "x")
+
+    def attend(q, k, v, cache):
+        return paged_attention(q, k, v, cache, problem.batch)[0]
+
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=heads, out_specs=heads)
+    np.testing.assert_array_equal(jax.jit(mapped)(*problem[:3], cache), attend(*problem[:3], cache))
+
+    x, weight = normal(3, 16), normal(8, 16)
+    for specs in [(P("x"), P(), P("x")), (P(), P("x"), P(None, "x"))]:
+        multiply = jax.shard_map(calls.linear, mesh=mesh, in_specs=specs[:2], out_specs=specs[2])
+        gradient = jax.grad(lambda x, multiply=multiply: multiply(x, weight).sum())(x)
+        np.testing.assert_allclose(gradient, np.ones((3, 8)) @ weight, atol=1e-5)
 
 
 def test_threads_share_the_pool():
@@ -165,3 +198,11 @@ def test_a_library_is_built_once_for_each_compiler_and_a_failure_leaves_nothing(
     with pytest.raises(build.BuildError, match=r"(?s)exited with 1.*error"):
         build.build([*compiler, "-DkLanes=", "-Wfatal-errors"], tmp_path)
     assert list(tmp_path.iterdir()) == [library]
+
+
+def test_a_damaged_library_is_built_anew_by_a_wrapped_compiler(tmp_path):
+    compiler = ["nice", *shlex.split(COMPILER)]
+    library = build.build(compiler, tmp_path)
+    size = library.stat().st_size
+    os.truncate(library, size // 2)
+    assert build.build(compiler, tmp_path).stat().st_size == size

@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.server_process import wait_for
 from pagejax import SamplingParams, StructuredOutputsParams
+from pagejax.pallas_kernels.cpu import build
 from pagejax.runtime.hosts import LOST_HOST_SECONDS
 from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import binary, generate, greedy, prompt, tokens_of
@@ -30,12 +31,18 @@ def start_pair(compilation_cache, tmp_path):
     """Starts a command twice. Returns the processes, and a function that gives one's output so far."""
     with contextlib.ExitStack() as stack:
 
-        def start(*arguments, second=()):
+        def start(*arguments, second=(), **second_variables):
             cluster = (f"--coordinator_address={free_address()}", "--num_processes=2")
             processes = []
-            for index, own in enumerate([(), second]):
+            for index, (own, variables) in enumerate([((), {}), (second, second_variables)]):
                 command = binary(
-                    *arguments, *SIZES, *cluster, f"--process_id={index}", *own, cache=compilation_cache
+                    *arguments,
+                    *SIZES,
+                    *cluster,
+                    f"--process_id={index}",
+                    *own,
+                    cache=compilation_cache,
+                    **variables,
                 )
                 log = stack.enter_context((tmp_path / f"{index}.log").open("w"))
                 processes.append(stack.enter_context(subprocess.Popen(**command, stdout=log, stderr=log)))
@@ -120,12 +127,16 @@ def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, fol
     assert leader.wait(LOST_HOST_SECONDS + 10) != 0
 
 
-@pytest.mark.parametrize("difference", ["seed", "weights"])
+@pytest.mark.parametrize("difference", ["seed", "weights", "CPU kernels"])
 def test_hosts_that_disagree_refuse_to_start(start_pair, folder, tmp_path, difference):
-    second = (
-        "--seed=1" if difference == "seed" else f"--model={write_tiny_checkpoint(tmp_path / 'other', seed=1)}"
-    )
-    processes, log = start_pair("generate", f"--model={folder}", "--prompt=a", "--dp=2", second=[second])
+    if difference == "CPU kernels" and not build.is_enabled():
+        pytest.skip("needs a C++ compiler")
+    other = {
+        "seed": {"second": ["--seed=1"]},
+        "weights": {"second": [f"--model={write_tiny_checkpoint(tmp_path / 'other', seed=1)}"]},
+        "CPU kernels": {"PAGEJAX_CPU_KERNELS": "off"},
+    }[difference]
+    processes, log = start_pair("generate", f"--model={folder}", "--prompt=a", "--dp=2", **other)
     assert [process.wait(300) for process in processes] == [1, 1]
     for index in range(2):
         assert re.search(f"hosts disagree on .*{difference}", log(index)), log(index)

@@ -127,6 +127,13 @@ def test_an_output_that_is_read_late_shows_its_own_step(llm, read):
     assert not hasattr(late[0], "text")
 
 
+def test_a_pickled_output_holds_its_fields_alone(llm):
+    llm.engine.add_request("a", prompt(1, 3), greedy(6))
+    (first,) = llm.engine.step()
+    drain(llm.engine)
+    assert pickle.dumps(first) == pickle.dumps(dataclasses.replace(first))
+
+
 def test_editing_an_output_does_not_reach_the_engine(llm, dense):
     llm.engine.add_request("a", prompt(1, 3), greedy(6))
     (first,) = llm.engine.step()
