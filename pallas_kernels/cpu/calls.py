@@ -53,5 +53,10 @@ def attention(q: jax.Array, cache: KVCache, batch: PagedBatch, options: Attentio
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: np.generic) -> jax.Array:
-    out = jax.typeof(arrays[0]).update(shape=shape)  # keeps what `shard_map` knows of the first array
+    out = jax.typeof(jax.eval_shape(_sum_of_all, *arrays)).update(shape=shape)
     return jax.ffi.ffi_call(name, out, vmap_method="sequential")(*arrays, **attributes)
+
+
+def _sum_of_all(*arrays: jax.Array) -> jax.Array:
+    """Only its type is used: inside `shard_map`, a result varies over the axes of all its operands."""
+    return jnp.stack([array.astype(jnp.float32).sum() for array in arrays]).sum()
