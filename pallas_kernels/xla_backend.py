@@ -69,7 +69,8 @@ def _attend_in_kernel(
 ) -> jax.Array:
     in_kernel, in_loops = (functools.partial(f, options=options) for f in (cpu.attention, _attend_in_loops))
     # A CPU host may be compiling for another device.
-    return lax.platform_dependent(q, cache, batch, cpu=in_kernel, default=in_loops)
+    out: jax.Array = lax.platform_dependent(q, cache, batch, cpu=in_kernel, default=in_loops)
+    return out
 
 
 _attend_in_kernel.defjvp(

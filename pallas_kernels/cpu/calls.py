@@ -53,7 +53,7 @@ def attention(q: jax.Array, cache: KVCache, batch: PagedBatch, options: Attentio
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: np.generic) -> jax.Array:
-    out = jax.typeof(jax.eval_shape(_sum_of_all, *arrays)).update(shape=shape)
+    out: jax.core.ShapedArray = jax.typeof(jax.eval_shape(_sum_of_all, *arrays)).update(shape=shape)
     return jax.ffi.ffi_call(name, out, vmap_method="sequential")(*arrays, **attributes)
 
 
