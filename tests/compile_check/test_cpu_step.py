@@ -36,6 +36,14 @@ def test_one_token_in_other_layouts(tmp_path, options):
     assert_step_is_in_place(engine, engine.buckets[0])
 
 
+def test_a_sharded_step_gathers_neither_weights_nor_cache(tmp_path):
+    engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, data_parallel_size=2, tensor_parallel_size=3)
+    compiled = engine.lower_forward(engine.buckets[-1]).compile()
+    assert hlo.collectives(compiled)
+    assert not hlo.gathered_weights(compiled)
+    assert not hlo.gathered_caches(compiled, engine.abstract_state.caches)
+
+
 def write(cache):
     return cache.at[np.array([3, 9]), 5].set(1)
 

@@ -1,0 +1,17 @@
+"""Pallas lowers the TPU kernel to Mosaic. That needs no libtpu, and proves less than compiling does."""
+
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from tests.compile_check.kernel_cases import CASES, trace_attention
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("chip", ["TPU v5 lite", "TPU v6 lite"])
+def test_kernel_lowers_with_the_cache_aliased(chip, case):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(chip, 1, "tpu"))):
+        traced, cache = trace_attention("tpu", None, **CASES[case])
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "@tpu_custom_call" in text
+    assert text.count("#stablehlo.output_operand_alias") >= len(cache.buffers)
