@@ -94,10 +94,10 @@ class TileAttention : AttentionProblem {
       keys_[key] = static_cast<const Stored*>(k) + slot * head_dim;
       values_[key] = static_cast<const Stored*>(v) + slot * head_dim;
       if constexpr (kHasScales) key_scales_[key] = k_scales[slot], value_scales_[key] = v_scales[slot];
-      // The hardware cannot guess a page.
+      // The hardware cannot guess a page. So long a burst arrives sooner in the second-level cache.
       for (int64_t i = 0; i < head_dim; i += kCacheLine / sizeof(Stored)) {
-        __builtin_prefetch(keys_[key] + i);
-        __builtin_prefetch(values_[key] + i);
+        __builtin_prefetch(keys_[key] + i, 0, 2);
+        __builtin_prefetch(values_[key] + i, 0, 2);
       }
     }
   }
