@@ -7,6 +7,7 @@ The model must be downloaded already. Memory is the resident peak of this proces
 
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -52,9 +53,14 @@ def memory(llm: LLM) -> None:
 
 def linear(llm: LLM) -> None:
     print("64 and 640 requests of 16 tokens with 8 new tokens each")
-    few, many = (seconds_without_compiling(llm, random_job([16] * n, [8] * n)) for n in (64, 640))
-    print(f"  {few:.2f} s and {many:.2f} s")
-    report("time per request, 640 / 64", many / few / 10, at_most=1.15)
+    small, large = (random_job([16] * count, [8] * count) for count in (64, 640))
+    tens, ones = [], []
+    for _ in range(3):  # both sides are timed for as long, so that noise hits them alike
+        tens.append(sum(seconds_without_compiling(llm, small) for _ in range(10)))
+        ones.append(seconds_without_compiling(llm, large))
+    few, many = statistics.median(tens), statistics.median(ones)
+    print(f"  ten jobs of 64: {few:.2f} s; one of 640: {many:.2f} s")
+    report("time per request, 640 / 64", many / few, at_most=1.15)
 
 
 def seconds_without_compiling(llm: LLM, job: Job) -> float:
