@@ -12,8 +12,8 @@ import time
 from absl import app, flags
 
 from pagejax.scheduler import Request, Router, SchedulerConfig
-from pagejax.scheduler.simulator import StepCost, simulate
-from pagejax.scheduler.workload import synthetic_workload
+from pagejax.scheduler.simulation.simulator import StepCost, simulate
+from pagejax.scheduler.simulation.workload import synthetic_workload
 
 _REPLAY = flags.DEFINE_bool("replay", False, "Time the simulator on 100,000 requests and 64 ranks instead.")
 NUM_WARMUP_STEPS, NUM_STEPS = 45, 20

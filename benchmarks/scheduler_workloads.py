@@ -6,8 +6,8 @@ python benchmarks/scheduler_workloads.py
 import math
 
 from pagejax.scheduler import SchedulerConfig
-from pagejax.scheduler.simulator import Simulation, percentile, round_robin, simulate
-from pagejax.scheduler.workload import synthetic_workload
+from pagejax.scheduler.simulation.simulator import Simulation, percentile, round_robin, simulate
+from pagejax.scheduler.simulation.workload import synthetic_workload
 
 
 def report(title: str, runs: dict[str, Simulation], priority: int | None = None) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pagejax.scheduler.budget import TokenBudget
+from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.pages import PagePool, Prefix
 from pagejax.scheduler.config import SchedulerConfig
-from pagejax.scheduler.host_cache import HostCache
 from pagejax.scheduler.job import Job, by_order
-from pagejax.scheduler.pages import PagePool, Prefix
 from pagejax.scheduler.plan import Event, RankStats, ScheduledItem, StepPlan
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pagejax.scheduler.admission import Admission
+from pagejax.scheduler.cache.host_tier import HostCache
 from pagejax.scheduler.checks import check_int
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts, grant_drafts
-from pagejax.scheduler.host_cache import HostCache
 from pagejax.scheduler.job import Job
 from pagejax.scheduler.plan import SchedulerStats, StepPlan
 from pagejax.scheduler.policy import Standing, standing

@@ -23,8 +23,8 @@ from pagejax.runtime.cli.simulate_workload import TIME_UNITS, read_workload
 from pagejax.runtime.trace import TraceWriter
 from pagejax.scheduler import SchedulerConfig
 from pagejax.scheduler.config import POLICIES
-from pagejax.scheduler.simulator import StepCost, StepListener, round_robin, simulate
-from pagejax.scheduler.workload import Arrival, synthetic_workload
+from pagejax.scheduler.simulation.simulator import StepCost, StepListener, round_robin, simulate
+from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload
 
 _NUM_SYNTHETIC = 1000
 _SYNTHETIC = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pagejax.scheduler import StepPlan
-from pagejax.scheduler.workload import Arrival
+from pagejax.scheduler.simulation.workload import Arrival
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

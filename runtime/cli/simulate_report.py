@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from pagejax.scheduler.simulator import Simulation, percentile
+from pagejax.scheduler.simulation.simulator import Simulation, percentile
 
 _PERCENTS = (50, 90, 99)
 _TOTALS: dict[str, Callable[[Simulation], str]] = {

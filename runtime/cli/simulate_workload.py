@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pagejax.scheduler.workload import Arrival
+from pagejax.scheduler.simulation.workload import Arrival
 
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 # Each field's column names, compared without case and punctuation. They cover Azure, Mooncake and BurstGPT.

@@ -7,8 +7,8 @@ import pytest
 
 from pagejax.scheduler import placement
 from pagejax.scheduler.admission import Admission
-from pagejax.scheduler.host_cache import HostCache
-from pagejax.scheduler.pages import PagePool
+from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.pages import PagePool
 from pagejax.scheduler.rank import Rank
 from tests.scheduler import test_small_worlds
 from tests.scheduler.machine import NUM_EXAMPLES, NUM_WALKS, random_walk, run_machine

@@ -7,7 +7,7 @@ from absl import flags
 
 from pagejax.runtime.cli import simulate
 from pagejax.runtime.cli.simulate_workload import read_workload
-from pagejax.scheduler.workload import Arrival
+from pagejax.scheduler.simulation.workload import Arrival
 
 HEADER = "arrival_time,prompt_tokens,output_tokens\n"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -10,8 +10,8 @@ import pytest
 
 from pagejax.runtime.trace import TraceWriter
 from pagejax.scheduler import SchedulerConfig
-from pagejax.scheduler.simulator import StepCost, percentile, round_robin, simulate
-from pagejax.scheduler.workload import Arrival, synthetic_workload
+from pagejax.scheduler.simulation.simulator import StepCost, percentile, round_robin, simulate
+from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload
 
 # A step takes one second, and one more for each ten tokens.
 COST = StepCost(step_ms=1000, token_us=100_000, context_us=0, attention_ns=0, page_copy_us=0)

@@ -10,7 +10,7 @@ from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.plan import ScheduledItem, StepPlan
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.router import Router
-from pagejax.scheduler.workload import Arrival
+from pagejax.scheduler.simulation.workload import Arrival
 
 StepListener = Callable[[float, float, Sequence[StepPlan]], None]
 _SAMPLE = (0,)

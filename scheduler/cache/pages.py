@@ -5,10 +5,10 @@ import itertools
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
+from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.page_ids import PageIds
 from pagejax.scheduler.config import SchedulerConfig
-from pagejax.scheduler.host_cache import HostCache
 from pagejax.scheduler.job import Job, by_order
-from pagejax.scheduler.page_ids import PageIds
 
 
 class Prefix(NamedTuple):
