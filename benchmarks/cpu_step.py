@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks.cpu_workloads import greedy, make_parser, random_job, report
 from pagejax import LLM
+from pagejax.pallas_kernels.attention.xla.backend import CPU_COMPILER_OPTIONS
 from pagejax.pallas_kernels.cpu import calls
 from pagejax.pallas_kernels.cpu.build import is_enabled
-from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
 
 BATCH, PROMPT_LEN = 32, 128
 NUM_TURNS, STEPS_PER_TURN = 8, 7

@@ -6,9 +6,9 @@ from flax import nnx
 from jax import lax
 
 from pagejax.models.config import DecoderConfig, Experts
-from pagejax.models.grouped_matmul import grouped_matmul
 from pagejax.models.layers import ACTIVATIONS, Linear, linear, param
 from pagejax.models.sharding import Layout
+from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 
 _UP_AXES, _DOWN_AXES = ("experts", None, "expert_mlp"), ("experts", "expert_mlp", None)
 

@@ -5,9 +5,9 @@ batch = PagedBatch(page_table, kv_lens, query_starts, num_seqs)
 out, cache = paged_attention(q, k, v, cache, batch)
 """
 
-from pagejax.pallas_kernels.attention import paged_attention
-from pagejax.pallas_kernels.batch import PagedBatch
-from pagejax.pallas_kernels.cache import KVCache, new_kv_cache
-from pagejax.pallas_kernels.options import BlockSizes
+from pagejax.pallas_kernels.attention.api import paged_attention
+from pagejax.pallas_kernels.attention.batch import PagedBatch
+from pagejax.pallas_kernels.attention.cache import KVCache, new_kv_cache
+from pagejax.pallas_kernels.attention.options import BlockSizes
 
 __all__ = ["BlockSizes", "KVCache", "PagedBatch", "new_kv_cache", "paged_attention"]

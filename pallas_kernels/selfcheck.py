@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels import reference
-from pagejax.pallas_kernels.attention import paged_attention
-from pagejax.pallas_kernels.backends import resolve_backend
-from pagejax.pallas_kernels.batch import PagedBatch
-from pagejax.pallas_kernels.cache import new_kv_cache
-from pagejax.pallas_kernels.reference import Array
+from pagejax.pallas_kernels.attention import reference
+from pagejax.pallas_kernels.attention.api import paged_attention
+from pagejax.pallas_kernels.attention.backends import resolve_backend
+from pagejax.pallas_kernels.attention.batch import PagedBatch
+from pagejax.pallas_kernels.attention.cache import new_kv_cache
+from pagejax.pallas_kernels.attention.reference import Array
 
 # For unit normal inputs, relative to 1 + |answer|. Weights and outputs are rounded to the narrow types.
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from pagejax.models import CausalLM, Params, open_model
 from pagejax.pallas_kernels import KVCache, new_kv_cache
-from pagejax.pallas_kernels.backends import resolve_backend
+from pagejax.pallas_kernels.attention.backends import resolve_backend
 from pagejax.runtime import sizing
 from pagejax.runtime.forward import StepOutputs, StepState, forward
 from pagejax.runtime.layout import Bucket, StepInputs
@@ -256,7 +256,7 @@ def _choose_interpret(interpret: bool | None, backend: str, platform: str) -> bo
 
 def _compiler_options(platform: str, num_devices: int) -> dict[str, Any]:
     if platform == "cpu":
-        from pagejax.pallas_kernels.xla_backend import CPU_COMPILER_OPTIONS
+        from pagejax.pallas_kernels.attention.xla.backend import CPU_COMPILER_OPTIONS
 
         return dict(CPU_COMPILER_OPTIONS)
     if platform == "gpu":

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.models import CausalLM
 from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
-from pagejax.pallas_kernels.backends import Buffers
-from pagejax.pallas_kernels.batch import expand_counts, query_lens
+from pagejax.pallas_kernels.attention.backends import Buffers
+from pagejax.pallas_kernels.attention.batch import expand_counts, query_lens
 from pagejax.runtime import sampler
 from pagejax.runtime.layout import NUM_CONTROLS, Bucket, Controls, StepInputs
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pagejax.pallas_kernels.backends import Buffers
+from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.runtime.blueprint import Blueprint, shardings_of
 from pagejax.runtime.sizing import GB, host_memory
 from pagejax.runtime.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pagejax.pallas_kernels.xla_ops import row_max
+from pagejax.pallas_kernels.cpu.xla_ops import row_max
 from pagejax.runtime.layout import Controls
 from pagejax.runtime.sampling_params import MAX_LOGPROBS
 

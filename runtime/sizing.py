@@ -25,7 +25,7 @@ def batch_limits(options: EngineOptions, platform: str) -> tuple[int, int]:
 def default_page_size(backend: str, max_num_seqs: int, max_model_len: int) -> int:
     page_size = 16
     if backend == "tpu":  # its page table must fit in scalar memory
-        from pagejax.pallas_kernels.tpu_backend import MAX_PAGE_TABLE_ENTRIES
+        from pagejax.pallas_kernels.attention.tpu.backend import MAX_PAGE_TABLE_ENTRIES
 
         while max_num_seqs * -(-max_model_len // page_size) > max(MAX_PAGE_TABLE_ENTRIES, max_num_seqs):
             page_size *= 2

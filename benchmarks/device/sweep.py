@@ -24,7 +24,7 @@ from benchmarks.device.workloads import (
     measured_backend,
 )
 from pagejax.pallas_kernels import BlockSizes, KVCache, PagedBatch, paged_attention
-from pagejax.pallas_kernels.options import AttentionOptions
+from pagejax.pallas_kernels.attention.options import AttentionOptions
 
 Candidate = dict[str, int]
 
@@ -58,7 +58,7 @@ def _triton_candidates(kernel: str) -> list[Candidate]:
 
 
 def _triton_attend(kernel: str, candidate: Candidate, setup: Setup) -> Attend:
-    from pagejax.pallas_kernels import triton_backend
+    from pagejax.pallas_kernels.attention.triton import backend as triton_backend
 
     options = AttentionOptions(
         scale=setup.head_dim**-0.5,
@@ -129,7 +129,7 @@ def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[
 
 
 def store(device: str, entries: dict[str, dict[str, Candidate]]) -> None:
-    from pagejax.pallas_kernels.triton_tuning import TABLE_PATH
+    from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH
 
     table = json.loads(TABLE_PATH.read_text())
     table[device] = table.get(device, {}) | entries
@@ -138,7 +138,7 @@ def store(device: str, entries: dict[str, dict[str, Candidate]]) -> None:
 
 
 def run(context: Context) -> dict[str, Any]:
-    from pagejax.pallas_kernels.triton_tuning import Shape
+    from pagejax.pallas_kernels.attention.triton.tuning import Shape
 
     device, setup = context.describe_device(), make_setup(context.toy)
     setup = dataclasses.replace(setup, num_layers=min(setup.num_layers, _SWEEP_LAYERS))

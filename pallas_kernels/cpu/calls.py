@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.pallas_kernels.batch import PagedBatch
-from pagejax.pallas_kernels.cache import KVCache
+from pagejax.pallas_kernels.attention.batch import PagedBatch
+from pagejax.pallas_kernels.attention.cache import KVCache
+from pagejax.pallas_kernels.attention.options import AttentionOptions, BlockSizes
 from pagejax.pallas_kernels.cpu.build import is_enabled
-from pagejax.pallas_kernels.options import AttentionOptions, BlockSizes
 
 # The widest vector, and a tile of linear.h: the kernels have no loop for a remainder.
 _LANES, _TILE_ROWS = 16, 4

@@ -24,7 +24,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     configure_jax()
     import jax
 
-    from pagejax.pallas_kernels.backends import BACKENDS, resolve_backend
+    from pagejax.pallas_kernels.attention.backends import BACKENDS, resolve_backend
     from pagejax.pallas_kernels.cpu import build as cpu_build
     from pagejax.runtime.startup import unused_accelerator_warning
 

@@ -3,7 +3,7 @@
 import jax
 
 from pagejax.pallas_kernels import PagedBatch, new_kv_cache, paged_attention
-from pagejax.pallas_kernels.tpu_backend import MAX_PAGE_TABLE_ENTRIES
+from pagejax.pallas_kernels.attention.tpu.backend import MAX_PAGE_TABLE_ENTRIES
 
 NUM_PAGES = 1021  # a prime, so that no other array has the cache's size
 MAX_SEQS = 256

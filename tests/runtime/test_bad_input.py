@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from pagejax import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
-from pagejax.pallas_kernels import xla_backend
+from pagejax.pallas_kernels.attention.xla import backend as xla_backend
 from pagejax.runtime import startup
 from pagejax.runtime.blueprint import Blueprint
 from pagejax.runtime.options import EngineOptions

@@ -1,0 +1,83 @@
+"""What a backend provides, and how one is chosen."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+if TYPE_CHECKING:
+    from pagejax.pallas_kernels.attention.batch import PagedBatch
+    from pagejax.pallas_kernels.attention.cache import KVCache
+    from pagejax.pallas_kernels.attention.options import AttentionOptions
+
+BACKENDS = ("tpu", "triton", "xla")
+_PALLAS_BACKENDS = {"tpu": "tpu", "gpu": "triton", "cuda": "triton"}  # by platform
+
+Buffers = tuple[jax.Array, ...]
+
+
+class Backend(Protocol):
+    """The names that each `<backend>/backend.py` defines. It alone knows the layout of its buffers."""
+
+    HEAD_AXIS: int
+    """The axis of every buffer along which shards of KV heads join. Axis 0 is always the page."""
+
+    def pack(self, k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
+        """Lays out K and V, each [pages, page_size, kv_heads, head_dim]. Raises if it cannot serve them."""
+
+    def unpack(self, cache: KVCache) -> tuple[jax.Array, jax.Array]:
+        """The inverse of `pack`. An int8 cache gives float32."""
+
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        cache: KVCache,
+        batch: PagedBatch,
+        options: AttentionOptions,
+    ) -> tuple[jax.Array, Buffers]:
+        """Writes K and V in place, then attends. The arguments' shapes are already checked."""
+
+
+def resolve_backend(name: str, platform: str | None = None) -> str:
+    """Turns "auto" into the backend for `platform`, by default the one that JAX runs on."""
+    if name == "auto":
+        return _PALLAS_BACKENDS.get(platform or jax.default_backend(), "xla")
+    if name not in BACKENDS:
+        raise ValueError(f"Unknown attention backend {name!r}. Choose auto, {', '.join(BACKENDS)}.")
+    return name
+
+
+def load_backend(name: str) -> Backend:
+    """Imports the backend on first use, so that one device's Pallas dialect never burdens another's."""
+    return cast(Backend, importlib.import_module(f"pagejax.pallas_kernels.attention.{name}.backend"))
+
+
+def require_platform(x: jax.Array, backend: str) -> jax.Array:
+    """Returns `x`, and refuses to be compiled for a platform that `backend` cannot run on.
+
+    Only lowering knows the target: a CPU host may well be compiling for a TPU or a GPU.
+    """
+    return x if backend == "xla" else cast(jax.Array, _require_platform_p.bind(x, backend=backend))
+
+
+def _lower_require_platform(context: mlir.LoweringRuleContext, x: Any, *, backend: str) -> list[Any]:
+    for platform in context.module_context.platforms:
+        if _PALLAS_BACKENDS.get(platform) != backend:
+            raise ValueError(
+                f"The {backend} attention backend cannot be compiled for {platform}. Make the cache with "
+                f"backend={resolve_backend('auto', platform)!r}, or pass interpret=True."
+            )
+    return [x]
+
+
+_require_platform_p = Primitive("require_platform")
+_require_platform_p.def_impl(lambda x, backend: x)
+_require_platform_p.def_abstract_eval(lambda x, backend: x)
+mlir.register_lowering(_require_platform_p, _lower_require_platform)

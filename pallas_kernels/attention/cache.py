@@ -1,0 +1,80 @@
+"""The paged KV cache of one layer."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from pagejax.pallas_kernels.attention.backends import Buffers, load_backend, resolve_backend
+
+_DTYPES = ("float32", "bfloat16", "float16", "int8")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KVCache:
+    """A pytree of buffers in the layout of its backend. Every buffer has the page as its first axis.
+
+    The static fields describe one shard, which is what `paged_attention` sees under `jax.shard_map`.
+    """
+
+    buffers: Buffers
+    backend: str = dataclasses.field(metadata={"static": True})
+    page_size: int = dataclasses.field(metadata={"static": True})
+    num_kv_heads: int = dataclasses.field(metadata={"static": True})
+    head_dim: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @property
+    def num_pages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def partition_spec(self, page_axis: str | None, head_axis: str | None) -> PartitionSpec:
+        """The spec of every buffer when pages and KV heads are sharded over these mesh axes."""
+        between = [None] * (load_backend(self.backend).HEAD_AXIS - 1)
+        return PartitionSpec(page_axis, *between, head_axis)
+
+    def read_pages(self, page_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """K and V of these pages, each [len(page_ids), page_size, kv_heads, head_dim]."""
+        return load_backend(self.backend).unpack(jax.tree.map(lambda buffer: buffer[page_ids], self))
+
+    def write_pages(self, page_ids: jax.Array, k: jax.Array, v: jax.Array) -> "KVCache":
+        """The cache with these pages replaced by K and V, shaped as `read_pages` gives them."""
+        shape = (len(page_ids), self.page_size, self.head_dim)
+        if k.shape != v.shape or k.shape[:2] + k.shape[3:] != shape:  # a whole array has every shard's heads
+            expected = "[{}, {}, kv_heads, {}]".format(*shape)
+            raise ValueError(f"For these pages k and v must be {expected}, got {k.shape} and {v.shape}.")
+        pages = load_backend(self.backend).pack(k, v, self.dtype)
+        buffers = tuple(old.at[page_ids].set(new) for old, new in zip(self.buffers, pages, strict=True))
+        return dataclasses.replace(self, buffers=buffers)
+
+
+def new_kv_cache(
+    num_pages: int,
+    page_size: int,
+    num_kv_heads: int,
+    head_dim: int,
+    dtype: DTypeLike,
+    backend: str = "auto",
+) -> KVCache:
+    """An empty cache. With `dtype=int8` it quantises what is written, with a scale per token and head."""
+    backend, dtype = resolve_backend(backend), jnp.dtype(dtype)
+    if min(num_pages, num_kv_heads, head_dim) < 1:
+        raise ValueError(f"A KV cache needs positive sizes, got {num_pages=}, {num_kv_heads=}, {head_dim=}.")
+    if page_size < 1 or page_size & (page_size - 1):
+        raise ValueError(f"page_size must be a power of two, got {page_size}.")
+    if dtype.name not in _DTYPES:
+        raise ValueError(f"A KV cache holds {', '.join(_DTYPES)}, not {dtype.name}.")
+    pages = jax.ShapeDtypeStruct((num_pages, page_size, num_kv_heads, head_dim), jnp.float32)
+    layout = jax.eval_shape(lambda kv: load_backend(backend).pack(kv, kv, dtype), pages)
+    return KVCache(
+        buffers=tuple(jnp.zeros(buffer.shape, buffer.dtype) for buffer in layout),
+        backend=backend,
+        page_size=page_size,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        dtype=dtype,
+    )

@@ -1,0 +1,244 @@
+"""The TPU backend: the cache's layout, and the call of the Pallas kernel in `tpu_kernel`.
+
+The values are [pages, strips, strip, kv_heads * width], where a strip is 16 tokens of a page (or all of a
+smaller page). So a page of all heads is one contiguous DMA, a head of a strip is whole vector registers, and
+no number of heads needs padding. A head's `width` is a multiple of 128 lanes with K at its start and V at its
+end: heads of 64 or fewer share one register.
+
+An int8 cache adds float32 scales, [pages, strips, 1, lanes], with the lanes ordered (head, K or V, token).
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pagejax.pallas_kernels.attention.backends import Buffers
+from pagejax.pallas_kernels.attention.batch import PagedBatch, expand_counts, query_lens
+from pagejax.pallas_kernels.attention.cache import KVCache
+from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
+from pagejax.pallas_kernels.attention.tpu.blocks import BlockMover, Ref
+from pagejax.pallas_kernels.attention.tpu.kernel import Segments, Softmax, TileKernel
+from pagejax.pallas_kernels.attention.tpu.tiling import (
+    LANES,
+    NUM_SLOTS,
+    SUBLANES,
+    Tiling,
+    choose_tiling,
+    round_up,
+)
+
+HEAD_AXIS = 3
+
+MAX_PAGE_TABLE_ENTRIES = 3 << 16
+"""The largest `max_seqs * max_pages`: three quarters of the chip's 1 MiB of scalar memory."""
+
+_MIN_PAGE_SIZE = 8
+
+
+def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
+    num_pages, page_size = k.shape[:2]
+    _refuse_float16(dtype)
+    if page_size < _MIN_PAGE_SIZE:
+        raise ValueError(
+            f"The tpu backend needs a page_size of at least {_MIN_PAGE_SIZE}, the rows of one tile of TPU "
+            f"memory, got {page_size}. Raise page_size or use the xla backend."
+        )
+    strip = min(page_size, SUBLANES)
+    shape = (num_pages, page_size // strip, strip, *k.shape[2:])
+    values, scales = _token_rows(k.reshape(shape), v.reshape(shape), dtype)
+    if scales is None:
+        return (values,)
+    return values, _pad_lanes(scales.swapaxes(2, 3).reshape(*shape[:2], 1, -1))
+
+
+def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
+    num_pages, num_strips, strip, _ = cache.buffers[0].shape
+    shape = (num_pages, cache.page_size, cache.num_kv_heads)
+    heads = cache.buffers[0].reshape(*shape, -1)
+    k, v = heads[..., : cache.head_dim], heads[..., -cache.head_dim :]
+    if cache.dtype != jnp.int8:
+        return k, v
+    scales = cache.buffers[1][..., : 2 * cache.num_kv_heads * strip].reshape(num_pages, num_strips, -1, strip)
+    scales = scales.swapaxes(2, 3).reshape(*shape, 2)
+    return dequantize(k, scales[..., 0]), dequantize(v, scales[..., 1])
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+) -> tuple[jax.Array, Buffers]:
+    """The write is fused, so a page that one sequence writes in a call must not be read by another in it."""
+    _refuse_float16(q.dtype)
+    _check_page_table(batch, cache.page_size)
+    num_tokens, q_heads, head_dim = q.shape
+    max_context = batch.page_table.shape[1] * cache.page_size
+    if (options.sliding_window or 0) >= max_context:  # hides nothing, and could overflow the mask's int32
+        options = dataclasses.replace(options, sliding_window=None)
+    tiling = choose_tiling(q, cache, max_context, options)
+    padding = ((0, -num_tokens % tiling.tokens), (0, 0), (0, 0))
+    q, k, v = (jnp.pad(x, padding) for x in (q, k, v))
+
+    # The query heads of a KV head become the rows of one matrix. q's zero padding cancels the lanes past K.
+    grouped = q.reshape(len(q), cache.num_kv_heads, -1, head_dim).swapaxes(0, 1)
+    rows = _pad_lanes(grouped.reshape(cache.num_kv_heads, -1, head_dim))
+    strip = cache.buffers[0].shape[2]
+    k, v = (x.reshape(-1, strip, *x.shape[1:]) for x in (k, v))
+    values, scales = _token_rows(k, v, cache.dtype)
+    new = (values,) if scales is None else (values, _pad_lanes(jnp.repeat(scales, strip, axis=-1)))
+
+    out, buffers = _call_kernel(rows, new, cache, batch, tiling, options)
+    out = out[..., -head_dim:].reshape(grouped.shape).swapaxes(0, 1).reshape(-1, q_heads, head_dim)
+    return out[:num_tokens], buffers
+
+
+def _call_kernel(
+    q: jax.Array,  # [kv_heads, tokens * group, lanes]
+    new: Buffers,  # [strips, strip, lanes]
+    cache: KVCache,
+    batch: PagedBatch,
+    tiling: Tiling,
+    options: AttentionOptions,
+) -> tuple[jax.Array, Buffers]:
+    num_strips, strip, _ = new[0].shape
+    num_tiles = num_strips * strip // tiling.tokens
+    heads, rows, lanes = q.shape[0], q.shape[1] // num_tiles, q.shape[2]
+
+    def kernel(page_table: Ref, segments: Segments, *refs: Any) -> None:
+        q, new, _, out, buffers, softmax, scales, slots, fetched, written, num_writes = refs
+        mover = BlockMover(
+            page_table=page_table,
+            max_pages=batch.page_table.shape[1],
+            cache=buffers,
+            new=new,
+            slots=slots,
+            fetched=fetched,
+            written=written,
+            num_writes=num_writes,
+        )
+        TileKernel(
+            q=q,
+            out=out,
+            segments=segments,
+            softmax=softmax,
+            scales=scales,
+            mover=mover,
+            tiling=tiling,
+            options=options,
+        ).run()
+
+    q_spec = pl.BlockSpec((heads, rows, lanes), lambda tile, *_: (0, tile, 0))
+    new_specs = tuple(
+        pl.BlockSpec((len(x) // num_tiles, *x.shape[1:]), lambda tile, *_: (tile, 0, 0)) for x in new
+    )
+    cache_specs = tuple(pl.BlockSpec(memory_space=pl.ANY) for _ in cache.buffers)
+    scratch = (
+        Softmax(*(pltpu.VMEM((heads, rows, width), jnp.float32) for width in (LANES, LANES, lanes))),
+        pltpu.VMEM((2, heads, 1, tiling.max_kv), jnp.float32) if cache.dtype == jnp.int8 else None,
+        tuple(pltpu.VMEM((NUM_SLOTS, tiling.max_kv // strip, *x.shape[2:]), x.dtype) for x in cache.buffers),
+        pltpu.SemaphoreType.DMA((NUM_SLOTS,)),
+        pltpu.SemaphoreType.DMA((NUM_SLOTS,)),
+        pltpu.SMEM((NUM_SLOTS,), jnp.int32),
+    )
+    inputs = (batch.page_table.reshape(-1), _segments(batch, num_tiles, tiling.tokens), q, new)
+    first_buffer = len(jax.tree.leaves(inputs))
+    # Left free, XLA moves a cache that is small enough into VMEM and back, whole, at every call.
+    in_hbm = jax.ShapeDtypeStruct if options.interpret else pltpu.HBM
+    return pl.pallas_call(  # type: ignore[no-any-return]
+        kernel,
+        out_shape=(
+            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            tuple(in_hbm(x.shape, x.dtype) for x in cache.buffers),
+        ),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(num_tiles,),
+            in_specs=(q_spec, new_specs, cache_specs),
+            out_specs=(q_spec, cache_specs),
+            scratch_shapes=scratch,
+        ),
+        input_output_aliases={first_buffer + i: 1 + i for i in range(len(cache.buffers))},
+        # The mover clamps page ids, the only indices that a caller can get wrong.
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary",),
+            vmem_limit_bytes=tiling.vmem_limit_bytes,
+            disable_bounds_checks=True,
+        ),
+        cost_estimate=_cost_estimate(q, new, cache, batch, options),
+        interpret=options.interpret,
+        name="paged_attention",
+    )(*inputs, cache.buffers)
+
+
+def _segments(batch: PagedBatch, num_tiles: int, tile_size: int) -> Segments:
+    """Cuts the sequences at the tiles' edges. One with no new token gets no segment."""
+    lens, starts = query_lens(batch), batch.query_starts[:-1]
+    first_tiles = starts // tile_size
+    counts = jnp.where(lens > 0, (starts + lens - 1) // tile_size - first_tiles + 1, 0)
+    # The kernel looks one segment ahead, so there is always an entry past the live ones.
+    seqs, indices, total = expand_counts(counts, len(lens) + num_tiles)
+    tiles = jnp.where(jnp.arange(len(seqs)) < total, first_tiles[seqs] + indices, num_tiles)
+    start = starts[seqs] - tiles * tile_size
+    end = start + lens[seqs]
+    return Segments(
+        tile_starts=jnp.searchsorted(tiles, jnp.arange(num_tiles + 1), method="compare_all"),
+        seq=seqs,
+        start=jnp.maximum(start, 0),
+        end=jnp.minimum(end, tile_size),
+        origin=batch.kv_lens[seqs] - end,
+    )
+
+
+def _cost_estimate(
+    q: jax.Array, new: Buffers, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+) -> pl.CostEstimate:
+    """For XLA's scheduler, which cannot know the lengths: sequences that share the whole cache evenly."""
+    max_seqs, max_pages = batch.page_table.shape
+    num_seqs = min(max_seqs, math.prod(new[0].shape[:2]))
+    context = min(max_pages, pl.cdiv(cache.num_pages, num_seqs)) * cache.page_size
+    context = min(context, options.sliding_window or context)
+    token_bytes = sum(x.size * x.dtype.itemsize for x in cache.buffers) // (cache.num_pages * cache.page_size)
+    num_scores = q.shape[0] * q.shape[1] * context
+    return pl.CostEstimate(
+        flops=4 * num_scores * cache.head_dim,
+        transcendentals=num_scores * (1 if options.soft_cap is None else 2),
+        bytes_accessed=num_seqs * context * token_bytes
+        + 2 * sum(x.size * x.dtype.itemsize for x in (q, *new)),
+    )
+
+
+def _token_rows(k: jax.Array, v: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
+    """[..., kv_heads, head_dim] -> values [..., kv_heads * width], and int8's scales [..., kv_heads * 2]."""
+    *tokens, _, head_dim = k.shape
+    scales = None
+    if dtype == jnp.int8:
+        (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
+        scales = jnp.stack([k_scales, v_scales], axis=-1).reshape(*tokens, -1)
+    gap = jnp.zeros((*k.shape[:-1], -2 * head_dim % LANES), dtype)
+    return jnp.concatenate([k.astype(dtype), gap, v.astype(dtype)], axis=-1).reshape(*tokens, -1), scales
+
+
+def _pad_lanes(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, round_up(x.shape[-1], LANES) - x.shape[-1])])
+
+
+def _refuse_float16(dtype: np.dtype) -> None:
+    if dtype == jnp.float16:
+        raise ValueError(
+            "The tpu backend cannot serve float16, which a TPU's vector unit lacks. Use bfloat16."
+        )
+
+
+def _check_page_table(batch: PagedBatch, page_size: int) -> None:
+    max_seqs, max_pages = batch.page_table.shape
+    if max_seqs * max_pages > MAX_PAGE_TABLE_ENTRIES:
+        raise ValueError(
+            f"A page table of {max_seqs} sequences by {max_pages} pages does not fit a TPU's scalar memory, "
+            f"which takes {MAX_PAGE_TABLE_ENTRIES} entries. Raise page_size from {page_size}, or lower "
+            "max_num_seqs or max_model_len."
+        )

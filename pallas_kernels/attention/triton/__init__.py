@@ -1,0 +1,1 @@
+"""The Pallas Triton kernels for NVIDIA GPUs."""

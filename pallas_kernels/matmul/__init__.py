@@ -1,0 +1,1 @@
+"""Matrix products: dense, and grouped for a mixture of experts."""

@@ -1,0 +1,78 @@
+"""Batches that every backend must get right, and the way to check one.
+
+check("tpu", make_problem(SCENARIOS["mixed"]), interpret=pltpu.InterpretParams(detect_races=True))
+"""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+from pagejax.pallas_kernels import selfcheck
+from pagejax.pallas_kernels.attention.backends import BACKENDS, resolve_backend
+
+ON_CPU = jax.default_backend() == "cpu"
+TESTED_BACKENDS = BACKENDS if ON_CPU else (resolve_backend("auto"), "xla")
+
+# (new tokens, all tokens) of each sequence. All fit `make_problem`'s default shapes, so they share a program.
+SCENARIOS = {
+    "mixed": [(1, 37), (19, 19), (1, 1), (9, 70), (2, 17), (1, 96)],
+    "full": [(20, 33), (1, 16), (1, 17), (30, 30), (1, 15), (8, 48), (1, 32), (2, 2)],
+    "one_prefill": [(64, 64)],
+    "late_chunk": [(50, 127)],
+    "decodes": [(1, 1), (1, 15), (1, 16), (1, 17), (1, 128), (1, 33), (1, 64), (1, 2)],
+    "one_decode": [(1, 100)],
+    "idle_sequences": [(0, 20), (1, 18), (0, 0), (5, 21), (0, 33)],
+    "idle_among_decodes": [(0, 20), (1, 18), (0, 0), (1, 50), (0, 33)],
+    "no_sequences": [],
+}
+DECODE_SCENARIOS = ["decodes", "one_decode", "idle_among_decodes", "no_sequences"]
+
+
+def make_problem(lengths=SCENARIOS["mixed"], **overrides):
+    """A `selfcheck.Problem` with NaN in unused slots and padding tokens, and junk in unused integers."""
+    page_size = overrides.get("page_size", 16)
+    shapes = {
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "head_dim": 64,
+        "page_size": page_size,
+        "dtype": np.float32,
+        "num_tokens": 64,
+        "max_seqs": 8,
+        "max_pages": 128 // page_size,
+        "num_pages": 8 + 384 // page_size,
+    }
+    return selfcheck.random_problem(lengths, **shapes | overrides)
+
+
+@contextlib.contextmanager
+def xla_alone():
+    """As on a machine with no C++ compiler. The choice is made while tracing, so no trace may be reused."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PAGEJAX_CPU_KERNELS", "off")
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
+
+
+def interprets(backend):
+    return ON_CPU and backend != "xla"
+
+
+def run(backend, problem, cache_dtype=None, **options):
+    options.setdefault("interpret", interprets(backend))
+    return selfcheck.run(problem, backend, cache_dtype or problem.q.dtype, **options)
+
+
+def check(backend, problem, cache_dtype=None, **options):
+    """Holds the output and every slot of the cache to the reference. `options` go to `paged_attention`."""
+    result = run(backend, problem, cache_dtype, **options)
+    assert (result.out.shape, result.out.dtype) == (problem.q.shape, problem.q.dtype)
+    assert not result.out[problem.batch.query_starts[problem.batch.num_seqs] :].any(), "padding is not zero"
+    semantics = {name: options.get(name) for name in ("scale", "sliding_window", "soft_cap")}
+    selfcheck.verify(problem, result, cache_dtype or problem.q.dtype, **semantics)
+    return result

@@ -1,0 +1,217 @@
+"""One suite for all backends: `-k triton`, `-k tpu` or `-k xla` selects one.
+
+On a CPU the Pallas backends are interpreted. On an accelerator its own backend runs compiled.
+"""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention, selfcheck
+from tests.pallas_kernels.attention.cases import (
+    DECODE_SCENARIOS,
+    ON_CPU,
+    SCENARIOS,
+    TESTED_BACKENDS,
+    check,
+    interprets,
+    make_problem,
+    run,
+    xla_alone,
+)
+
+SMALL_BLOCKS = BlockSizes(decode_kv=128, prefill_q=16, prefill_kv=128)
+LONG = {"lengths": [(1, 1100), (40, 700), (1, 3), (18, 18), (1, 513)], "max_pages": 80, "num_pages": 160}
+
+
+@pytest.fixture(scope="module", params=[*TESTED_BACKENDS, *["xla-loops"] * ON_CPU])
+def backend(request):
+    with xla_alone() if request.param == "xla-loops" else contextlib.nullcontext():
+        yield request.param.removesuffix("-loops")
+
+
+def skip_if_refused(backend, page_size, dtype):
+    try:
+        new_kv_cache(1, page_size, 2, 64, dtype, backend)
+    except ValueError as refusal:
+        assert backend != "xla", "the portable backend serves everything"
+        pytest.skip(str(refusal))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_ragged_batches(backend, scenario):
+    check(backend, make_problem(SCENARIOS[scenario]))
+
+
+@pytest.mark.parametrize("scenario", DECODE_SCENARIOS)
+def test_decode_only(backend, scenario):
+    check(backend, make_problem(SCENARIOS[scenario], num_tokens=8), decode_only=True)
+
+
+@pytest.mark.parametrize("lengths", [[(1, 40)], [(0, 5), (1, 17)], []])
+def test_batch_of_one_token(backend, lengths):
+    check(backend, make_problem(lengths, num_tokens=1))
+
+
+def test_sizes_that_are_no_power_of_two(backend):
+    lengths = [(1, 70), (35, 80), (1, 1)]
+    check(backend, make_problem(lengths, num_tokens=37, max_seqs=3, max_pages=5, num_pages=11))
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "dtype"),
+    [
+        (9, 3, 64, "bfloat16"),
+        (2, 2, 16, "float32"),
+        (7, 1, 80, "float32"),
+        (6, 3, 96, "bfloat16"),
+        (8, 2, 128, "bfloat16"),
+        (20, 1, 32, "float32"),
+        (2, 1, 256, "float32"),
+    ],
+)
+def test_head_shapes(backend, num_heads, num_kv_heads, head_dim, dtype):
+    heads = {"num_heads": num_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
+    check(backend, make_problem(dtype=jnp.dtype(dtype), **heads))
+
+
+def test_float16(backend):
+    if backend == "tpu":
+        skip_if_refused(backend, 16, np.float16)
+    check(backend, make_problem(dtype=np.float16))
+
+
+def test_cache_narrower_than_the_queries(backend):
+    check(backend, make_problem(), jnp.bfloat16)
+
+
+@pytest.mark.parametrize("scenario", ["mixed", "full", "no_sequences"])
+def test_int8_cache(backend, scenario):
+    problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)
+    problem.k[0], problem.v[0] = 0, 0  # a scale of zero
+    check(backend, problem, np.int8)
+
+
+def test_int8_cache_under_bfloat16_decodes(backend):
+    problem = make_problem(SCENARIOS["decodes"], num_tokens=8, head_dim=128, dtype=jnp.bfloat16)
+    check(backend, problem, np.int8, decode_only=True)
+
+
+@pytest.mark.parametrize("page_size", [1, 4, 128])
+def test_page_sizes(backend, page_size):
+    skip_if_refused(backend, page_size, np.float32)
+    check(backend, make_problem(page_size=page_size))
+
+
+@pytest.mark.parametrize("sliding_window", [1, 20])
+@pytest.mark.parametrize("scenario", ["mixed", "late_chunk", "decodes"])
+def test_sliding_window(backend, scenario, sliding_window):
+    check(backend, make_problem(SCENARIOS[scenario]), sliding_window=sliding_window)
+
+
+def test_scale_and_soft_cap(backend):
+    check(backend, make_problem(), scale=0.3, soft_cap=2.0)
+
+
+@pytest.mark.parametrize("sliding_window", [None, 300])
+def test_long_contexts_over_many_blocks(backend, sliding_window):
+    check(backend, make_problem(**LONG), block_sizes=SMALL_BLOCKS, sliding_window=sliding_window)
+
+
+def test_one_long_decode(backend):
+    problem = make_problem([(1, 4000)], num_tokens=2, max_seqs=2, max_pages=512, num_pages=256)
+    check(backend, problem, decode_only=True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_beyond_the_range_of_exp(backend, sign):
+    problem = make_problem()
+    # Every score is exactly +-800, so float32 loses nothing and the usual tolerance holds.
+    problem.q[:], problem.k[:] = 10 * sign, 10
+    problem.k_pages[~np.isnan(problem.k_pages)] = 10
+    check(backend, problem)
+
+
+def test_shared_prefix_pages(backend):
+    problem = make_problem([(1, 40), (10, 42), (1, 33), (3, 70)])
+    problem.batch.page_table[1:4, :2] = problem.batch.page_table[0, :2]
+    check(backend, problem)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("seq", range(len(SCENARIOS["mixed"])))
+def test_one_sequence_cannot_poison_another(backend, seq, poison):
+    problem = make_problem()
+    clean = run(backend, problem).out
+    tokens = np.arange(*problem.batch.query_starts[seq : seq + 2])
+    pages = problem.batch.page_table[seq, : -(-problem.batch.kv_lens[seq] // 16)]
+    problem.q[tokens] = problem.k[tokens] = problem.v[tokens] = poison
+    problem.k_pages[pages] = problem.v_pages[pages] = poison
+    poisoned = run(backend, problem).out
+    assert not np.isfinite(poisoned[tokens]).any()
+    np.testing.assert_allclose(np.delete(poisoned, tokens, 0), np.delete(clean, tokens, 0), 0, 1e-6, False)
+
+
+@pytest.mark.parametrize("scenario", ["mixed", "no_sequences"])
+def test_other_slots_are_left_untouched(backend, scenario):
+    problem = make_problem(SCENARIOS[scenario])
+    for pages in (problem.k_pages, problem.v_pages):
+        unused = np.isnan(pages)
+        pages[unused] = np.random.default_rng(1).normal(size=unused.sum())
+    check(backend, problem)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0), ("int8", 0.02)])
+def test_read_and_write_pages(backend, dtype, tolerance):
+    written = np.random.default_rng(0).normal(size=(2, 2, 16, 3, 80)).astype(jnp.bfloat16)
+
+    @jax.jit
+    def round_trip(k, v):
+        cache = new_kv_cache(5, 16, 3, 80, dtype, backend).write_pages(jnp.array([3, 1]), k, v)
+        return jnp.stack(cache.read_pages(jnp.array([3, 1, 2]))).astype(jnp.float32)
+
+    read = np.asarray(round_trip(*written))
+    np.testing.assert_allclose(read[:, :2], written.astype(np.float32), rtol=0, atol=tolerance)
+    assert not read[:, 2].any()
+
+
+@pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
+def test_ranks_and_heads_under_shard_map(backend, cache_dtype):
+    ranks, shards = min(2, jax.device_count()), 2 if jax.device_count() >= 4 else 1
+    mesh = Mesh(np.reshape(jax.devices()[: ranks * shards], (ranks, shards)), ("data", "tensor"))
+    names = ["mixed", "full"][:ranks]
+    problems = [make_problem(SCENARIOS[name], num_heads=8, num_kv_heads=4) for name in names]
+    page_ids = np.arange(len(problems[0].k_pages))
+
+    def empty():
+        return new_kv_cache(len(page_ids), 16, 4 // shards, 64, cache_dtype, backend)
+
+    def fill(k_pages, v_pages):
+        return empty().write_pages(page_ids, k_pages[0], v_pages[0])
+
+    def attend(q, k, v, cache, batch):
+        q, k, v, batch = jax.tree.map(lambda x: x[0], (q, k, v, batch))
+        out, cache = paged_attention(q, k, v, cache, batch, interpret=interprets(backend))
+        return out[None], cache
+
+    def read(cache):
+        return tuple(pages[None] for pages in cache.read_pages(page_ids))
+
+    def sharded(f, in_specs, out_specs):
+        return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+
+    tokens, pages = P("data", None, "tensor"), P("data", None, None, "tensor")
+    spec = jax.eval_shape(empty).partition_spec("data", "tensor")
+    q, k, v, k_pages, v_pages, batch = jax.tree.map(lambda *xs: np.stack(xs), *problems)
+    cache = sharded(fill, pages, spec)(k_pages, v_pages)
+    step = sharded(attend, (tokens, tokens, tokens, spec, P("data")), (tokens, spec))
+    out, cache = step(q, k, v, cache, batch)
+    assert all(b.sharding.is_equivalent_to(NamedSharding(mesh, spec), b.ndim) for b in cache.buffers)
+    results = jax.device_get((out, *sharded(read, spec, pages)(cache)))
+    for rank, problem in enumerate(problems):
+        selfcheck.verify(problem, selfcheck.Result(*(x[rank] for x in results)), cache_dtype)
