@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.server_process import ServerProcess
-from tests.models.tiny import write_tiny_checkpoint
+from tests.support.tiny import write_tiny_checkpoint
 
 NUM_PAGES = 48
 MAX_MEMORY_GROWTH = 1.05

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pagejax.models.config import ModelShape
-from pagejax.models.layers import soft_capped
+from pagejax.models.layers.dense import soft_capped
 from pagejax.models.sharding import Layout
 
 Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves

@@ -8,9 +8,9 @@ from flax import nnx
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, LayerConfig
-from pagejax.models.layers import MLP, Embedding, Linear, Norm, linear, soft_capped
-from pagejax.models.moe import MixtureOfExperts
-from pagejax.models.rope import Rotation, rotate, rotation_at
+from pagejax.models.layers.dense import MLP, Embedding, Linear, Norm, linear, soft_capped
+from pagejax.models.layers.moe import MixtureOfExperts
+from pagejax.models.layers.rope import Rotation, rotate, rotation_at
 from pagejax.models.sharding import Layout
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 from pagejax.models.causal_lm import CausalLM, variables
 from pagejax.models.config import Fields, ModelShape
 from pagejax.models.decoder import Decoder
-from pagejax.models.families import FAMILIES
+from pagejax.models.families.shared import FAMILIES
 
 ModelFactory = Callable[[dict[str, Any], nnx.Rngs], CausalLM]
 

@@ -12,13 +12,18 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 from jax.typing import DTypeLike
 
-from pagejax.models import hub
 from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables
-from pagejax.models.checkpoint import find_config_folder, is_orbax_folder, orbax_loader, refuse_manager_root
 from pagejax.models.config import Fields, ModelShape, read_json
+from pagejax.models.loading import hub
+from pagejax.models.loading.loaders import Loader, load_dummy, safetensors_loader
+from pagejax.models.loading.orbax_files import (
+    find_config_folder,
+    is_orbax_folder,
+    orbax_loader,
+    refuse_manager_root,
+)
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout
-from pagejax.models.weights import Loader, load_dummy, safetensors_loader
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

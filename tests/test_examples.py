@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import ROOT, binary
+from tests.support.tiny import write_tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         raise ValueError("Give one model and --output: pagejax convert MODEL --output=FOLDER")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the model need not fit on one accelerator
     from pagejax.models import load_model, open_model, save_checkpoint
-    from pagejax.models.checkpoint import is_step_folder
+    from pagejax.models.loading.orbax_files import is_step_folder
 
     source = open_model(models[0], config=flag_values.hf_config_path)
     # A trainer's weights may be wider than the config of the model that it started from says.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.models.tiny import FAMILIES, write_tiny_checkpoint
+from tests.support.tiny import FAMILIES, write_tiny_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}

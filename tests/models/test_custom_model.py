@@ -12,7 +12,7 @@ from pagejax.models import CausalLM, load_model, open_model, register_model, sav
 from pagejax.models.causal_lm import flatten
 from tests.models.reference import TOKEN_IDS
 from tests.models.running import make_mesh, paged_logits
-from tests.models.tiny import write_json
+from tests.support.tiny import write_json
 
 
 def register(folder, factory):

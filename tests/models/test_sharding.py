@@ -11,7 +11,7 @@ from pagejax.models import open_model
 from pagejax.models.causal_lm import flatten
 from tests.models.reference import TOKEN_IDS, assert_matches_transformers
 from tests.models.running import make_mesh
-from tests.models.tiny import write_tiny_checkpoint
+from tests.support.tiny import write_tiny_checkpoint
 
 
 def compile_step(model, mesh):

@@ -2,8 +2,8 @@ import jax
 import pytest
 
 from pagejax.models import load_model
-from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import small_llm
+from tests.support.tiny import write_tiny_checkpoint
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,8 +15,8 @@ from benchmarks.server_process import wait_for
 from pagejax import SamplingParams, StructuredOutputsParams
 from pagejax.pallas_kernels.cpu import build
 from pagejax.runtime.hosts import LOST_HOST_SECONDS
-from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import binary, generate, greedy, prompt, tokens_of
+from tests.support.tiny import write_tiny_checkpoint
 
 SIZES = ("--page_size=4", "--max_num_seqs=1", "--max_num_batched_tokens=16", "--num_pages=128")
 

@@ -8,8 +8,8 @@ import pytest
 
 from pagejax import SamplingParams, StructuredOutputsParams
 from pagejax.models import load_model
-from tests.models.tiny import write_tiny_checkpoint
 from tests.runtime.support import assert_greedy, compilations, generate, greedy, prompt, small_llm
+from tests.support.tiny import write_tiny_checkpoint
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 

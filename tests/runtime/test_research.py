@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax import LLM, InvalidRequestError, SamplingParams
 from pagejax.runtime.caller_mesh import devices_and_sizes
-from tests.models.tiny import EOS_TOKEN_ID, write_tiny_checkpoint
 from tests.runtime.support import (
     assert_greedy,
     compilations,
@@ -24,6 +23,7 @@ from tests.runtime.support import (
     small_llm,
     tokens_of,
 )
+from tests.support.tiny import EOS_TOKEN_ID, write_tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

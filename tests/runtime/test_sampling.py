@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from pagejax import SamplingParams
-from tests.models.tiny import EOS_TOKEN_ID
 from tests.runtime.support import (
     assert_greedy,
     dense_logits,
@@ -17,6 +16,7 @@ from tests.runtime.support import (
     small_llm,
     tokens_of,
 )
+from tests.support.tiny import EOS_TOKEN_ID
 
 
 def penalised(logits, prompt_ids, output_ids, params):

@@ -9,8 +9,8 @@ from tokenizers import decoders, models
 from pagejax import InvalidRequestError, SamplingParams
 from pagejax.runtime.detokenizer import Detokenizer
 from pagejax.runtime.tokenizer import Tokenizer
-from tests.models.tiny import write_json
 from tests.runtime.support import generate, greedy
+from tests.support.tiny import write_json
 
 PIECES = ["xa", "bc", "d", "▁Hello", "▁world", *(f"<0x{byte:02X}>" for byte in range(256))]
 

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from pagejax.runtime.tool_calls import TOOL_FORMATS, ToolCallParser, detect_tool_format, tool_grammar
-from tests.models.tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, write_tiny_checkpoint
+from tests.support.tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, write_tiny_checkpoint
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 CLOCK = '{"name": "clock", "arguments": {}}'

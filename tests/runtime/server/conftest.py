@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.server_process import ServerProcess
-from tests.models.tiny import EOS_TOKEN_ID, write_json, write_tiny_checkpoint
+from tests.support.tiny import EOS_TOKEN_ID, write_json, write_tiny_checkpoint
 
 API_KEY = "test-key"
 AUTH = {"Authorization": f"Bearer {API_KEY}"}

@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.models.tiny import EOS_TOKEN_ID
 from tests.runtime.server.conftest import call
+from tests.support.tiny import EOS_TOKEN_ID
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"

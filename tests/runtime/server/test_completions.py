@@ -5,8 +5,8 @@ import pytest
 
 from pagejax.runtime.server.logprobs import LogprobsWriter
 from pagejax.runtime.tokenizer import Tokenizer
-from tests.models.tiny import EOS_TOKEN_ID
 from tests.runtime.server.conftest import AUTH, DEFAULT_TOP_K, MAX_MODEL_LEN, NAN_TOKEN_ID, call
+from tests.support.tiny import EOS_TOKEN_ID
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this whole endpoint
 

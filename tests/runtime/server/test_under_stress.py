@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from benchmarks.server_process import child_environment, wait_for
-from tests.models.tiny import write_json, write_tiny_checkpoint
 from tests.runtime.server.conftest import AUTH, ENDLESS, NUM_SLOTS, call, connect, read
 from tests.runtime.server.test_chat import HELLO, TOOLS, Weather
+from tests.support.tiny import write_json, write_tiny_checkpoint
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "Hi", "max_tokens": 4, "temperature": 0}

@@ -6,7 +6,7 @@ from flax import nnx
 from jax import lax
 
 from pagejax.models.config import DecoderConfig, Experts
-from pagejax.models.layers import ACTIVATIONS, Linear, linear, param
+from pagejax.models.layers.dense import ACTIVATIONS, Linear, linear, param
 from pagejax.models.sharding import Layout
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 

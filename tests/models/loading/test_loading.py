@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from pagejax.models import ModelShape, load_model, open_model
 from tests.models.running import make_mesh
-from tests.models.tiny import EOS_TOKEN_ID, tiny_config, write_json, write_tiny_checkpoint
+from tests.support.tiny import EOS_TOKEN_ID, tiny_config, write_json, write_tiny_checkpoint
 
 
 def rewrite(folder, change):

@@ -11,8 +11,8 @@ import numpy as np
 
 from pagejax.models.causal_lm import CausalLM, check_shapes, weight_shapes
 from pagejax.models.decoder import Decoder
-from pagejax.models.safetensors_files import open_tensors
-from pagejax.models.tensor_names import decoder_tensors
+from pagejax.models.loading.safetensors_files import open_tensors
+from pagejax.models.loading.tensor_names import decoder_tensors
 
 Targets = dict[str, jax.ShapeDtypeStruct]
 Loader = Callable[[Targets, int], dict[str, jax.Array]]  # also takes a seed

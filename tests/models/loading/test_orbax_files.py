@@ -13,7 +13,7 @@ from flax import nnx
 from pagejax.models import load_model, open_model, save_checkpoint
 from tests.models.reference import FIXTURES, VERSION_1_CONFIG
 from tests.models.running import make_mesh
-from tests.models.tiny import write_json, write_tiny_checkpoint
+from tests.support.tiny import write_json, write_tiny_checkpoint
 
 
 def assert_same(params, expected):

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from pagejax.models.config import DecoderConfig
-from pagejax.models.safetensors_files import StoredTensor
+from pagejax.models.loading.safetensors_files import StoredTensor
 
 Tensors = dict[str, StoredTensor]
 

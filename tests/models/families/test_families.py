@@ -10,7 +10,7 @@ from jax.nn import log_softmax
 from pagejax.models import load_model, open_model
 from tests.models.reference import CASES, FIXTURES, REAL_MODELS, TOKEN_IDS, assert_matches_transformers
 from tests.models.running import paged_logits
-from tests.models.tiny import FAMILIES, write_json
+from tests.support.tiny import FAMILIES, write_json
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from pagejax.models.config import DecoderConfig, Experts, Fields, LayerConfig
-from pagejax.models.layers import ACTIVATIONS
-from pagejax.models.rope import read_rope
+from pagejax.models.layers.dense import ACTIVATIONS
+from pagejax.models.layers.rope import read_rope
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 

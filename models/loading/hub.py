@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from pagejax.models.safetensors_files import INDEX_FILE, weight_files
+from pagejax.models.loading.safetensors_files import INDEX_FILE, weight_files
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 GENERATION_FILE = "generation_config.json"

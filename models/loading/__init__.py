@@ -1,0 +1,1 @@
+"""Finding a model's files, and a file for each format of weights."""
