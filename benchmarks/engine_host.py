@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.cpu_workloads import make_parser, random_job, report
 from pagejax import LLM, SamplingParams
-from pagejax.runtime.engine import Engine
+from pagejax.runtime.engine.engine import Engine
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

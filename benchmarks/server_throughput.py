@@ -12,9 +12,9 @@ import statistics
 import time
 
 from benchmarks.server_process import ServerProcess
-from pagejax.runtime.cli.bench_client import Target, run_load
-from pagejax.runtime.cli.bench_report import summarize
-from pagejax.runtime.cli.bench_workload import Lengths, make_workload
+from pagejax.runtime.cli.bench.client import Target, run_load
+from pagejax.runtime.cli.bench.report import summarize
+from pagejax.runtime.cli.bench.workload import Lengths, make_workload
 from pagejax.runtime.cli.engine_flags import configure_jax
 
 TARGET = 0.9

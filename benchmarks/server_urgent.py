@@ -13,9 +13,9 @@ import itertools
 from typing import Any
 
 from benchmarks.server_process import ServerProcess
-from pagejax.runtime.cli.bench_client import Target, run_load, send
-from pagejax.runtime.cli.bench_report import summarize
-from pagejax.runtime.cli.bench_workload import Lengths, make_workload
+from pagejax.runtime.cli.bench.client import Target, run_load, send
+from pagejax.runtime.cli.bench.report import summarize
+from pagejax.runtime.cli.bench.workload import Lengths, make_workload
 
 TARGET_STEPS = 3
 URGENT = -1

@@ -15,14 +15,14 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from pagejax.runtime.errors import check_int
-from pagejax.runtime.outputs import RequestOutput
-from pagejax.runtime.sampling_params import SamplingParams
-from pagejax.runtime.sequence import PreparedRequest
+from pagejax.errors import check_int
+from pagejax.runtime.engine.sample import PreparedRequest
+from pagejax.runtime.values.outputs import RequestOutput
+from pagejax.runtime.values.sampling_params import SamplingParams
 
 if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
-    from pagejax.runtime.engine import Engine
-    from pagejax.runtime.intake import Prompt
+    from pagejax.runtime.engine.engine import Engine
+    from pagejax.runtime.engine.intake import Prompt
 
 _logger = logging.getLogger(__name__)
 

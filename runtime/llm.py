@@ -11,19 +11,19 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from pagejax.errors import InvalidRequestError
 from pagejax.models import Params
-from pagejax.runtime import hosts
-from pagejax.runtime.caller_mesh import devices_and_sizes
-from pagejax.runtime.engine import Engine
-from pagejax.runtime.errors import InvalidRequestError
-from pagejax.runtime.intake import Prompt
-from pagejax.runtime.options import EngineOptions
-from pagejax.runtime.outputs import RequestOutput
-from pagejax.runtime.sampling_params import SamplingParams
-from pagejax.runtime.sequence import PreparedRequest
-from pagejax.runtime.tokenizer import Tokenizer
-from pagejax.runtime.tool_calls import detect_tool_format
-from pagejax.runtime.tool_use import ToolUse
+from pagejax.runtime.device import processes
+from pagejax.runtime.device.mesh import devices_and_sizes
+from pagejax.runtime.engine.engine import Engine
+from pagejax.runtime.engine.intake import Prompt
+from pagejax.runtime.engine.sample import PreparedRequest
+from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.text.tool_calls import detect_tool_format
+from pagejax.runtime.text.tool_use import ToolUse
+from pagejax.runtime.values.options import EngineOptions
+from pagejax.runtime.values.outputs import RequestOutput
+from pagejax.runtime.values.sampling_params import SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -96,7 +96,7 @@ class LLM:
         if (policy := self.engine.options.scheduling_policy) in ("aging", "deadline"):
             raise ValueError(f"On several hosts, LLM cannot use the policy {policy}: their clocks differ.")
         scheduled = [request.sequences[0].for_scheduler for request in requests]
-        hosts.check_same(
+        processes.check_same(
             {
                 "the prompts": [request.prompt_token_ids for request in requests],
                 "sampling_params": [request.params for request in requests],

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.runtime.support import ROOT, binary
+from tests.support.engines import ROOT, binary
 from tests.support.tiny import write_tiny_checkpoint
 
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from pagejax.runtime.options import EngineOptions
+from pagejax.runtime.values.options import EngineOptions
 
 if TYPE_CHECKING:
-    from pagejax.runtime.engine import Engine
+    from pagejax.runtime.engine.engine import Engine
 
 _DEFINERS: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
@@ -56,8 +56,8 @@ def is_follower(options: EngineOptions) -> bool:
 def start_engine(options: EngineOptions) -> Engine:
     """On a follower it never returns."""
     _set_up_jax(options)
-    from pagejax.runtime.cluster import lead_or_follow
-    from pagejax.runtime.engine import Engine
+    from pagejax.runtime.engine.cluster import lead_or_follow
+    from pagejax.runtime.engine.engine import Engine
 
     return lead_or_follow(options) if options.spans_hosts else Engine(options)
 
@@ -65,9 +65,9 @@ def start_engine(options: EngineOptions) -> Engine:
 def _set_up_jax(options: EngineOptions) -> None:
     num_devices = options.data_parallel_size * options.tensor_parallel_size
     configure_jax(max(1, num_devices // (options.num_processes or 1)))
-    from pagejax.runtime import hosts
+    from pagejax.runtime.device import processes
 
-    hosts.join(options)
+    processes.join(options)
 
 
 def configure_jax(num_devices: int = 1) -> None:

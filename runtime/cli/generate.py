@@ -21,12 +21,12 @@ from absl import flags
 
 from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
 from pagejax.runtime.cli.prompt_file import PLACEMENT_KEYS, SAMPLING_KEYS, PromptRecord, read_prompt_file
-from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
+from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from pagejax.runtime.engine import Engine
-    from pagejax.runtime.outputs import RequestOutput
-    from pagejax.runtime.sequence import PreparedRequest
+    from pagejax.runtime.engine.engine import Engine
+    from pagejax.runtime.engine.sample import PreparedRequest
+    from pagejax.runtime.values.outputs import RequestOutput
 
 _SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
     (flags.DEFINE_integer, "max_tokens", 64, "New tokens per sample, at most."),

@@ -5,19 +5,25 @@ import logging
 import sys
 import textwrap
 from types import ModuleType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from absl import flags
 
 from pagejax import __version__
 
+
+class _Command(NamedTuple):
+    module: str
+    purpose: str
+
+
 _COMMANDS = {
-    "generate": "answer prompts from the command line or a file",
-    "serve": "start an OpenAI-compatible server",
-    "bench": "load an OpenAI-compatible server and report its latencies",
-    "simulate": "replay a workload through the scheduler, without a model",
-    "convert": "write a model as an Orbax folder",
-    "doctor": "show devices and versions, and check each attention backend",
+    "generate": _Command("generate", "answer prompts from the command line or a file"),
+    "serve": _Command("serve", "start an OpenAI-compatible server"),
+    "bench": _Command("bench.command", "load an OpenAI-compatible server and report its latencies"),
+    "simulate": _Command("simulate.command", "replay a workload through the scheduler, without a model"),
+    "convert": _Command("convert", "write a model as an Orbax folder"),
+    "doctor": _Command("doctor", "show devices and versions, and check each attention backend"),
 }
 
 
@@ -27,13 +33,13 @@ def main() -> None:
         print(f"pagejax {__version__}")
         return
     if command in ("--help", "-h", "help"):
-        listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items())
+        listing = "\n".join(f"  {name:<10}{each.purpose}" for name, each in _COMMANDS.items())
         print(f"Usage: pagejax COMMAND [flags]\n\n{listing}\n\n`pagejax COMMAND --help` lists its flags.")
         return
     if command not in _COMMANDS:
         _fail(f"Unknown command {command!r}. The commands are {', '.join(_COMMANDS)}.", status=2)
-    # Flags of its own for each command, so that importing pagejax never touches absl's global ones.
-    module, flag_values = importlib.import_module(f"pagejax.runtime.cli.{command}"), flags.FlagValues()
+    module = importlib.import_module(f"pagejax.runtime.cli.{_COMMANDS[command].module}")
+    flag_values = flags.FlagValues()  # its own, so that importing pagejax never touches absl's global ones
     module.define_flags(flag_values)
     _log_to_stderr()
     try:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pagejax.runtime.sampling_params import SamplingParams
+from pagejax.runtime.values.sampling_params import SamplingParams
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 PLACEMENT_KEYS = ("priority", "deadline", "dp_rank", "dp_relax", "cache_salt")

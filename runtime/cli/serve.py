@@ -12,7 +12,7 @@ from absl import flags
 
 from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
 from pagejax.runtime.server.options import API_KEY_VARIABLE, ServerOptions
-from pagejax.runtime.tool_calls import TOOL_FORMATS
+from pagejax.runtime.text.tool_calls import TOOL_FORMATS
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:

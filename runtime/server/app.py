@@ -16,18 +16,17 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 import pagejax
+from pagejax.errors import InvalidRequestError
 from pagejax.runtime.async_llm import AsyncLLM
-from pagejax.runtime.errors import InvalidRequestError
-from pagejax.runtime.server import tokens
-from pagejax.runtime.server.answer import Answer, Json, ServedModel
 from pagejax.runtime.server.body import Body, parse_body, read_body
-from pagejax.runtime.server.chat import ChatAnswer
-from pagejax.runtime.server.completions import CompletionAnswer
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
 from pagejax.runtime.server.metrics import Metrics
-from pagejax.runtime.server.options import ServerOptions
-from pagejax.runtime.server.response import AnswerResponse, json_response
-from pagejax.runtime.server.schemas import (
+from pagejax.runtime.server.openai import tokens
+from pagejax.runtime.server.openai.answer import Answer, Json, ServedModel
+from pagejax.runtime.server.openai.chat import ChatAnswer
+from pagejax.runtime.server.openai.completions import CompletionAnswer
+from pagejax.runtime.server.openai.response import AnswerResponse, json_response
+from pagejax.runtime.server.openai.schemas import (
     REQUEST_ID_PATTERN,
     ChatRequest,
     CompletionRequest,
@@ -36,7 +35,8 @@ from pagejax.runtime.server.schemas import (
     ModelRequest,
     TokenizeRequest,
 )
-from pagejax.runtime.tool_calls import TOOL_FORMATS, detect_tool_format
+from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.text.tool_calls import TOOL_FORMATS, detect_tool_format
 
 OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"

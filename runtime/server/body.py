@@ -10,7 +10,7 @@ import pydantic
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from pagejax.runtime.errors import InvalidRequestError
+from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.errors import ApiError
 
 MAX_JSON_DEPTH = 64

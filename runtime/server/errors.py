@@ -5,8 +5,8 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from pagejax.errors import InvalidRequestError
 from pagejax.runtime.async_llm import EngineStoppedError, QueueFullError
-from pagejax.runtime.errors import InvalidRequestError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

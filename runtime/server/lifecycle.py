@@ -21,7 +21,7 @@ from pagejax.runtime.server.metrics import load_line
 from pagejax.runtime.server.options import ServerOptions
 
 if TYPE_CHECKING:  # no module here may import JAX: `start_engine` has to configure it first
-    from pagejax.runtime.engine import Engine
+    from pagejax.runtime.engine.engine import Engine
 
 _logger = logging.getLogger(__name__)
 

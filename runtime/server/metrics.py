@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from pagejax.runtime.async_llm import AsyncLLM, Observer
-from pagejax.runtime.outputs import EngineStats, RequestOutput, count_tokens
+from pagejax.runtime.values.outputs import EngineStats, RequestOutput, count_tokens
 from pagejax.scheduler import RankStats
 
 PREFIX = "pagejax:"

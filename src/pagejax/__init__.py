@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pagejax.models import register_model
     from pagejax.runtime.async_llm import AsyncLLM
-    from pagejax.runtime.errors import InvalidRequestError
+    from pagejax.errors import InvalidRequestError
     from pagejax.runtime.llm import LLM
-    from pagejax.runtime.outputs import CompletionOutput, Logprob, RequestOutput
-    from pagejax.runtime.sampling_params import SamplingParams, StructuredOutputsParams
+    from pagejax.runtime.values.outputs import CompletionOutput, Logprob, RequestOutput
+    from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -35,13 +35,13 @@ __all__ = [
 
 _MODULES = {
     "AsyncLLM": "runtime.async_llm",
-    "CompletionOutput": "runtime.outputs",
-    "InvalidRequestError": "runtime.errors",
+    "CompletionOutput": "runtime.values.outputs",
+    "InvalidRequestError": "errors",
     "LLM": "runtime.llm",
-    "Logprob": "runtime.outputs",
-    "RequestOutput": "runtime.outputs",
-    "SamplingParams": "runtime.sampling_params",
-    "StructuredOutputsParams": "runtime.sampling_params",
+    "Logprob": "runtime.values.outputs",
+    "RequestOutput": "runtime.values.outputs",
+    "SamplingParams": "runtime.values.sampling_params",
+    "StructuredOutputsParams": "runtime.values.sampling_params",
     "register_model": "models",
 }
 

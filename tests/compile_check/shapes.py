@@ -2,8 +2,8 @@
 
 import json
 
-from pagejax.runtime.blueprint import Blueprint
-from pagejax.runtime.options import EngineOptions
+from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.values.options import EngineOptions
 
 
 def _config(family, *, layers, hidden, mlp, heads, kv_heads, head_dim, vocab, context, **more):

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from pagejax.models import load_model
-from tests.runtime.support import small_llm
+from tests.support.engines import small_llm
 from tests.support.tiny import write_tiny_checkpoint
 
 

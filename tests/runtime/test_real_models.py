@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pagejax import LLM
-from tests.runtime.support import ROOT, SMOLLM2, generate, greedy
+from tests.support.engines import ROOT, SMOLLM2, generate, greedy
 
 pytestmark = pytest.mark.optimised
 

@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax import LLM, InvalidRequestError, SamplingParams
-from pagejax.runtime.caller_mesh import devices_and_sizes
-from tests.runtime.support import (
+from pagejax.runtime.device.mesh import devices_and_sizes
+from tests.support.engines import (
     assert_greedy,
     compilations,
     drain,

@@ -5,9 +5,14 @@ import random
 
 import pytest
 
-from pagejax.runtime.server.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from tests.runtime.server.conftest import AUTH, MAX_MODEL_LEN, call
-from tests.runtime.server.test_chat import HELLO, TOOLS
+from pagejax.runtime.server.openai.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from tests.runtime.server.openai.test_chat import HELLO, TOOLS
+from tests.support.servers import AUTH, MAX_MODEL_LEN, call
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from benchmarks.server_process import child_environment, wait_for
-from tests.runtime.server.conftest import AUTH, ENDLESS, NUM_SLOTS, call, connect, read
-from tests.runtime.server.test_chat import HELLO, TOOLS, Weather
+from tests.runtime.server.openai.test_chat import HELLO, TOOLS, Weather
+from tests.support.servers import AUTH, ENDLESS, NUM_SLOTS, call, connect, read
 from tests.support.tiny import write_json, write_tiny_checkpoint
 
 COMPLETIONS = "/v1/completions"
@@ -177,7 +177,7 @@ def test_draining_ends_with_its_timeout_or_a_second_signal(server, start_server,
 FAULTY = """
 import os
 from pagejax.runtime.cli.main import main
-from pagejax.runtime.engine import Engine
+from pagejax.runtime.engine.engine import Engine
 
 def step(self, step=Engine.step):
     if os.path.exists(os.environ["FAULT"]):

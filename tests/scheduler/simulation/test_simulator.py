@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from pagejax.runtime.trace import TraceWriter
+from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.scheduler import SchedulerConfig
 from pagejax.scheduler.simulation.simulator import StepCost, percentile, round_robin, simulate
 from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload

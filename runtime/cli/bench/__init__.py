@@ -1,0 +1,1 @@
+"""`pagejax bench`: its flags, its client and its report."""

@@ -1,0 +1,1 @@
+"""`pagejax simulate`: its flags, its workload files, its report and its plot."""

@@ -1,0 +1,157 @@
+"""The closed set of programs that an engine runs, compiled on first use or all at once."""
+
+import concurrent.futures
+import os
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from tqdm import tqdm
+
+from pagejax.runtime.device import host_tier, sampler
+from pagejax.runtime.device.blueprint import SCORE_ROWS, Blueprint, shardings_of
+from pagejax.runtime.device.forward import logits_at, per_rank, write_table
+from pagejax.runtime.device.step_buffer import NUM_CONTROLS
+
+TABLE_WRITES = 2048
+"""Page-table entries per call, where a hit in the prefix cache brings more than a step's buffer holds."""
+
+Key = tuple[str, Hashable]
+
+
+class Programs:
+    """`programs[name, size](*arguments)`. They are compiled for fixed shapes, so none ever compiles twice."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.compile_seconds = 0.0
+        self._blueprint = blueprint
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
+
+    def __getitem__(self, key: Key) -> jax.stages.Compiled:
+        if key not in self._compiled:
+            start = time.perf_counter()
+            self._compiled[key] = self._lower(key).compile()
+            self.compile_seconds += time.perf_counter() - start
+        return self._compiled[key]
+
+    def compile_all(self, show_progress: bool) -> None:
+        buckets = self._blueprint.buckets
+        keys: list[Key] = [("forward", bucket) for bucket in buckets]
+        for num_rows in sorted({bucket.num_rows for bucket in buckets}):
+            keys += [(stage, num_rows) for stage in ("adjust", "truncate", "draw", "score")]
+        keys += [(name, None) for name in ("score_prompt", "write_table", "load_slot")]
+        if self._blueprint.options.host_cache_gb:
+            keys += [("read_pages", None), ("write_pages", None)]
+        keys = [key for key in keys if key not in self._compiled]
+        start = time.perf_counter()
+        # Lowering holds the GIL and compiling does not, so the one runs ahead of the other.
+        with (
+            tqdm(total=len(keys), desc="Compiling", unit="program", disable=not show_progress) as progress,
+            concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
+        ):
+            futures = {}
+            for key in keys:
+                futures[key] = pool.submit(self._lower(key).compile)
+                futures[key].add_done_callback(lambda _: progress.update())
+            self._compiled |= {key: future.result() for key, future in futures.items()}
+        self.compile_seconds += time.perf_counter() - start
+
+    def _lower(self, key: Key) -> jax.stages.Lowered:
+        name, size = key
+        with self._blueprint.tracing():
+            return _LOWERINGS[name](self._blueprint, size)
+
+
+def _logits_and_rows(b: Blueprint, num_rows: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    return b.on_each_rank((num_rows, b.shape.vocab_size), jnp.float32), b.on_each_rank(
+        (num_rows, NUM_CONTROLS)
+    )
+
+
+def _replicated(b: Blueprint, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(b.mesh, P()))
+
+
+def _allocate(b: Blueprint, _: None) -> jax.stages.Lowered:
+    abstract = b.abstract_state, b.abstract_tables
+
+    def allocate() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), abstract)
+
+    return jax.jit(allocate, out_shardings=shardings_of(abstract)).lower()
+
+
+def _adjust(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    allowed = b.on_each_rank((num_rows, -(-b.shape.vocab_size // 32)))
+    jitted = jax.jit(per_rank(sampler.adjust, b.mesh), donate_argnums=2, out_shardings=b.by_rank)
+    return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_tables, allowed)
+
+
+def _truncate(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    jitted = jax.jit(per_rank(sampler.truncate, b.mesh), out_shardings=b.by_rank)
+    return jitted.lower(*_logits_and_rows(b, num_rows), b.on_each_rank((1,), jnp.bool_))
+
+
+def _draw(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    jitted = jax.jit(per_rank(sampler.draw, b.mesh), donate_argnums=2, out_shardings=(b.for_host, b.by_rank))
+    return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_state.last_tokens)
+
+
+def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    def score(logits: jax.Array, rows: jax.Array, tokens: jax.Array) -> sampler.Scores:
+        if b.options.logprobs_mode == "processed_logprobs":
+            return sampler.score_processed(logits, rows, tokens)
+        return sampler.score(logits, tokens)
+
+    tokens = b.on_each_rank((num_rows,)).update(sharding=b.for_host)
+    return jax.jit(per_rank(score, b.mesh), out_shardings=b.for_host).lower(
+        *_logits_and_rows(b, num_rows), tokens
+    )
+
+
+def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
+    def score_prompt(
+        params: list[jax.Array], hidden: jax.Array, indices: jax.Array, tokens: jax.Array
+    ) -> sampler.Scores:
+        logits = logits_at(b.module(params), hidden, indices, b.mesh)
+        return per_rank(sampler.score, b.mesh)(logits, tokens)
+
+    chunk = b.on_each_rank((SCORE_ROWS,))
+    jitted = jax.jit(score_prompt, out_shardings=b.for_host)
+    return jitted.lower(b.abstract_leaves, b.abstract_state.hidden, chunk, chunk)
+
+
+def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:
+    entries = b.on_each_rank((TABLE_WRITES,))
+    jitted = jax.jit(per_rank(write_table, b.mesh), donate_argnums=0, out_shardings=b.by_rank)
+    return jitted.lower(b.abstract_state.page_table, entries, entries)
+
+
+def _load_slot(b: Blueprint, _: None) -> jax.stages.Lowered:
+    def load_slot(tables: sampler.TokenTables, slot: jax.Array, row: sampler.TokenTables) -> Any:
+        return jax.tree.map(lambda table, new: table.at[slot[0]].set(new, mode="drop"), tables, row)
+
+    in_specs = (P("data"), P("data"), P())
+    sharded = jax.shard_map(load_slot, mesh=b.mesh, in_specs=in_specs, out_specs=P("data"), check_vma=False)
+    row = jax.tree.map(lambda table: _replicated(b, table.shape[1:], table.dtype), b.abstract_tables)
+    jitted = jax.jit(sharded, donate_argnums=0, out_shardings=b.by_rank)
+    return jitted.lower(b.abstract_tables, b.on_each_rank((1,)), row)
+
+
+_LOWERINGS: dict[str, Callable[[Blueprint, Any], jax.stages.Lowered]] = {
+    "allocate": _allocate,
+    "forward": Blueprint.lower_forward,
+    "adjust": _adjust,
+    "truncate": _truncate,
+    "draw": _draw,
+    "score": _score,
+    "score_prompt": _score_prompt,
+    "write_table": _write_table,
+    "load_slot": _load_slot,
+    "read_pages": lambda blueprint, _: host_tier.lower_read(blueprint),
+    "write_pages": lambda blueprint, _: host_tier.lower_write(blueprint),
+}

@@ -1,0 +1,151 @@
+"""Owns what lives on the devices, and launches packed steps there without waiting for them."""
+
+import dataclasses
+import enum
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from pagejax.runtime.device.blueprint import SCORE_ROWS, Blueprint
+from pagejax.runtime.device.forward import StepOutputs, StepState
+from pagejax.runtime.device.host_tier import HostCache
+from pagejax.runtime.device.programs import TABLE_WRITES, Programs
+from pagejax.runtime.device.sampler import Scores, TokenTables
+from pagejax.runtime.device.step_buffer import Bucket
+from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
+
+
+class Needs(enum.IntFlag):
+    """What a row asks for beyond its greedy token. A step runs the stages that any of its rows needs."""
+
+    TABLES = enum.auto()
+    GRAMMAR = enum.auto()
+    TOP_K = enum.auto()
+    TOP_P = enum.auto()
+    DRAW = enum.auto()
+    SCORE = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class PackedStep:
+    """A step as plain host values. Most need only the first three. The last four have a list per rank."""
+
+    bucket: Bucket
+    buffer: np.ndarray  # int32 [ranks * buffer size], see StepInputs
+    needs: Needs
+    allowed: np.ndarray | None  # int32 [ranks * rows, vocab / 32], if any row has a grammar
+    slot_loads: list[tuple[int, int, TokenTables]]  # (rank, slot, its rows of the tables)
+    table_writes: list[Pairs]  # (index, page), those that the buffer has no room for
+    prompt_targets: list[Pairs]  # (index of a token in the step, the prompt token after it)
+    page_saves: Sequence[Pairs]
+    page_loads: Sequence[Pairs]
+
+
+class StepResult(NamedTuple):
+    """Arrays on their way to the host. Reading one waits for the step."""
+
+    tokens: jax.Array  # [ranks * rows]
+    scores: Scores | None
+    prompt_scores: list[Scores]  # one per chunk of `prompt_targets`
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.programs = Programs(blueprint)
+        self._blueprint = blueprint
+        self._by_rank = blueprint.by_rank
+        self._host_cache = HostCache(blueprint) if blueprint.options.host_cache_gb else None
+        self._all_allowed: dict[int, jax.Array] = {}
+        self._state: StepState
+        self._tables: TokenTables
+        self.is_allocated = False
+
+    def warm_up(self, show_progress: bool) -> None:
+        self.programs.compile_all(show_progress)
+
+    def allocate(self) -> None:
+        self._state, self._tables = self.programs["allocate", None]()
+        self.is_allocated = True
+
+    def release(self) -> None:
+        """Frees the KV cache and the rest of the state."""
+        if self.is_allocated:
+            self.is_allocated = False
+            for array in jax.tree.leaves((self._state, self._tables)):
+                array.delete()
+            self._all_allowed.clear()
+
+    def recover(self) -> None:
+        """Allocates anew if a call that took the donated state failed or was interrupted."""
+        try:
+            if self.is_allocated:
+                jax.block_until_ready((self._state, self._tables))
+        except RuntimeError:
+            self.release()
+            self.allocate()
+
+    def close(self) -> None:
+        self.release()
+        self._host_cache = None
+
+    def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
+        self._prepare(step)
+        forward = self.programs["forward", step.bucket]
+        self._state, outputs = forward(params, self._state, self._put(step.buffer))
+        tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, None)
+        prompt_scores = [
+            self.programs["score_prompt", None](params, self._state.hidden, *map(self._put, chunk))
+            for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
+        ]
+        for array in itertools.chain([tokens], scores or (), *prompt_scores):
+            array.copy_to_host_async()
+        return StepResult(tokens, scores, prompt_scores)
+
+    def _prepare(self, step: PackedStep) -> None:
+        """Brings the device what newly admitted sequences need."""
+        if self._host_cache and (any(step.page_saves) or any(step.page_loads)):
+            caches = self._state.caches
+            self._host_cache.save(self.programs["read_pages", None], caches, step.page_saves)
+            caches = self._host_cache.load(self.programs["write_pages", None], caches, step.page_loads)
+            self._state = self._state._replace(caches=caches)
+        for chunk in in_chunks(step.table_writes, TABLE_WRITES):
+            page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))
+            self._state = self._state._replace(page_table=page_table)
+        for rank, slot, rows in step.slot_loads:
+            slots = np.where(np.arange(self._blueprint.num_ranks) == rank, slot, OUT_OF_RANGE).astype(
+                np.int32
+            )
+            replicated = TokenTables(*(to_devices(row, self._by_rank.update(spec=P())) for row in rows))
+            self._tables = self.programs["load_slot", None](self._tables, self._put(slots), replicated)
+
+    def _sample(self, step: PackedStep, outputs: StepOutputs) -> tuple[jax.Array, Scores | None]:
+        needs, num_rows = step.needs, step.bucket.num_rows
+        tokens, logits, rows = outputs
+        if needs & (Needs.TABLES | Needs.GRAMMAR):
+            allowed = self._allow_all(num_rows) if step.allowed is None else self._put(step.allowed)
+            logits, self._tables = self.programs["adjust", num_rows](logits, rows, self._tables, allowed)
+        for limit in (Needs.TOP_K, Needs.TOP_P):
+            if needs & limit:
+                by_count = np.full(self._blueprint.num_ranks, limit is Needs.TOP_K)
+                logits = self.programs["truncate", num_rows](logits, rows, self._put(by_count))
+        if needs != Needs.SCORE:
+            tokens, last_tokens = self.programs["draw", num_rows](logits, rows, self._state.last_tokens)
+            self._state = self._state._replace(last_tokens=last_tokens)
+        if not needs & Needs.SCORE:
+            return tokens, None
+        scored = outputs.logits if self._blueprint.options.logprobs_mode == "raw_logprobs" else logits
+        return tokens, self.programs["score", num_rows](scored, rows, tokens)
+
+    def _allow_all(self, num_rows: int) -> jax.Array:
+        if num_rows not in self._all_allowed:
+            shape = (self._blueprint.num_ranks * num_rows, -(-self._blueprint.shape.vocab_size // 32))
+            ones = np.full(shape, -1, np.int32)
+            self._all_allowed[num_rows] = jax.make_array_from_callback(shape, self._by_rank, ones.__getitem__)
+        return self._all_allowed[num_rows]
+
+    def _put(self, array: np.ndarray) -> Any:
+        return to_devices(array, self._by_rank)

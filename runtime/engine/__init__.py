@@ -1,0 +1,1 @@
+"""The step loop, and the engine that joins it to the text."""

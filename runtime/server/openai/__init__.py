@@ -1,0 +1,1 @@
+"""OpenAI's completions and chat protocols, with vLLM's additions."""

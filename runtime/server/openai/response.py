@@ -1,0 +1,90 @@
+"""Runs a request and sends its answer, whole or as server-sent events, for as long as the client listens."""
+
+import asyncio
+from collections.abc import Iterable
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from pagejax.runtime.async_llm import AsyncLLM, Observer, OutputStream
+from pagejax.runtime.server.errors import EXPECTED_ERRORS, error_body
+from pagejax.runtime.server.openai.answer import Answer, Json
+from pagejax.runtime.values.outputs import RequestOutput
+
+_FEW_TOKENS = 32
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+def json_response(body: Json) -> Response:
+    return Response(to_json(body), media_type="application/json")
+
+
+class AnswerResponse(Response):
+    def __init__(self, llm: AsyncLLM, answer: Answer, observer: Observer) -> None:
+        super().__init__()
+        self._llm, self._answer, self._observer = llm, answer, observer
+        self._params = answer.requests[0].params
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        streamed = self._answer.body.stream
+        with self._llm.submit(
+            self._answer.requests, final_only=not streamed, observer=self._observer
+        ) as outputs:
+            watcher = asyncio.create_task(_abort_on_disconnect(receive, outputs))
+            try:
+                if streamed:
+                    await self._send_events(outputs, send)
+                else:
+                    await (await self._whole(outputs))(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _whole(self, outputs: OutputStream) -> Response:
+        async for output in outputs:
+            self._answer.record(output)
+        if self._params.logprobs is None and self._params.prompt_logprobs is None:
+            return json_response(self._answer.whole())
+        return await asyncio.to_thread(lambda: json_response(self._answer.whole()))  # can take seconds
+
+    async def _send_events(self, outputs: OutputStream, send: Send) -> None:
+        answer, started = self._answer, False
+        try:
+            async for output in outputs:
+                if self._has_many_logprobs(output):
+                    chunks = await asyncio.to_thread(answer.chunks, output)
+                else:
+                    chunks = answer.chunks(output)
+                if chunks and not started:
+                    # No sooner, so that a request displaced from the queue still gets its 429.
+                    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+                    started = True
+                if chunks:
+                    await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+            last = [answer.usage_chunk()] if answer.include_usage else []
+        except EXPECTED_ERRORS as error:
+            if not started:
+                raise
+            outputs.abort()
+            last = [error_body(error)]
+        await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+
+    def _has_many_logprobs(self, output: RequestOutput) -> bool:
+        """Those of a prompt, or of all the tokens that a slow reader has missed."""
+        if self._params.prompt_logprobs is not None:
+            return True
+        return self._params.logprobs is not None and self._answer.num_unsent_tokens(output) > _FEW_TOKENS
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+
+
+async def _abort_on_disconnect(receive: Receive, outputs: OutputStream) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    outputs.abort()

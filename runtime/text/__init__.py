@@ -1,0 +1,1 @@
+"""Tokens, chat prompts, tool calls and grammars. Imports no JAX."""

@@ -1,0 +1,153 @@
+"""The engine's options, declared once for `LLM(...)` and for the binary's flags. Imports no JAX."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pagejax.errors import check_bool, check_float, check_int
+
+T = TypeVar("T")
+
+
+def _option(
+    default: T,
+    kind: type,
+    help_text: str,
+    *,
+    choices: tuple[str, ...] = (),
+    low: float = 1,
+    alias: str | None = None,
+) -> T:
+    """`low` is the least value of a number, and `alias` vLLM's name where it differs."""
+    metadata = {"kind": kind, "help": help_text, "choices": choices, "low": low, "alias": alias}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None means that the engine chooses; docs/options.md says how."""
+
+    model: str = _option("", str, "A hub id, a Hugging Face folder or an Orbax folder.")
+    hf_config_path: str | None = _option(
+        None, str, "A hub id or folder with config.json and the tokenizer, if the model has only weights."
+    )
+    tokenizer: str | None = _option(None, str, "A hub id or folder with the tokenizer, if not the model's.")
+    skip_tokenizer_init: bool = _option(False, bool, "Load no tokenizer: token ids in, token ids out.")
+    load_format: str = _option("auto", str, "dummy gives random weights.", choices=("auto", "dummy"))
+    seed: int = _option(0, int, "Seeds the requests that bring no seed, and dummy weights.", low=0)
+    dtype: str = _option(
+        "auto",
+        str,
+        "Of weights and activations. auto is float32 on a CPU, else the checkpoint's.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        str,
+        "The model's own logprobs, or those after penalties, temperature and filters.",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
+
+    max_model_len: int | None = _option(None, int, "Longest prompt plus output. Default: the model's.")
+    num_pages: int | None = _option(
+        None, int, "KV pages per rank. Default: what memory allows.", alias="num_gpu_blocks_override"
+    )
+    gpu_memory_utilization: float = _option(
+        0.9, float, "The share of the memory that JAX may use which the engine fills.", low=0.01
+    )
+    page_size: int | None = _option(None, int, "Tokens per KV page. Default: 16.", alias="block_size")
+    kv_cache_dtype: str = _option("auto", str, "auto is the same as dtype.", choices=("auto", "int8"))
+    enable_prefix_caching: bool = _option(True, bool, "Reuse the KV pages of prompts that start alike.")
+    host_cache_gb: float = _option(0.0, float, "Host memory for pages evicted from the prefix cache.", low=0)
+
+    max_num_seqs: int | None = _option(None, int, "Running sequences per rank. Default: by device.")
+    max_num_batched_tokens: int | None = _option(None, int, "Tokens per step and rank. Default: by device.")
+    scheduling_policy: str | Callable[..., Any] = _option(
+        "priority", str, "The order of requests.", choices=("priority", "fcfs", "aging", "deadline")
+    )
+    aging_seconds: float | None = _option(
+        None, float, "Policy aging: the wait worth one priority level.", low=0
+    )
+    default_deadline_seconds: float | None = _option(
+        None, float, "Policy deadline: for requests that bring none.", low=0
+    )
+    headroom_pages: int = _option(2, int, "Free pages that a newcomer leaves each running request.", low=0)
+    max_background_prefill_tokens: int | None = _option(
+        None, int, "Prefill tokens per step and rank while a more urgent request decodes."
+    )
+    overlap_steps: bool = _option(
+        True, bool, "Plan and dispatch the next step while one runs.", alias="async_scheduling"
+    )
+    num_speculative_tokens: int = _option(0, int, "Draft tokens per step, by n-gram lookup. 0 is off.", low=0)
+    trace_file: str | None = _option(None, str, "Write the steps and the scheduler's reasons for Perfetto.")
+
+    data_parallel_size: int = _option(1, int, "Ranks, each with its own requests and KV cache.")
+    tensor_parallel_size: int = _option(1, int, "Devices that share each rank's weights and KV heads.")
+    enable_expert_parallel: bool = _option(False, bool, "Shard a mixture's experts over all devices.")
+    attention_backend: str = _option(
+        "auto", str, "auto picks by device.", choices=("auto", "tpu", "triton", "xla")
+    )
+    interpret: bool | None = _option(None, bool, "Interpret the Pallas kernels. Default: only on a CPU.")
+
+    coordinator_address: str | None = _option(None, str, "Several hosts: the host:port of process 0.")
+    num_processes: int | None = _option(None, int, "Several hosts: how many processes there are.")
+    process_id: int | None = _option(None, int, "Several hosts: the index of this process.", low=0)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _checked(field, value))
+        if not self.model:
+            raise ValueError("model is required: a hub id, a Hugging Face folder or an Orbax folder.")
+        check_float("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
+        for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
+            if getattr(self, name) is not None and self.scheduling_policy != policy:
+                raise ValueError(f"{name} has no effect unless scheduling_policy is {policy}.")
+        if self.max_background_prefill_tokens and self.scheduling_policy == "fcfs":
+            raise ValueError("max_background_prefill_tokens has no effect under fcfs: nothing is background.")
+        if self.host_cache_gb and not self.enable_prefix_caching:
+            raise ValueError("host_cache_gb extends the prefix cache, so it needs enable_prefix_caching.")
+        if self.tokenizer and self.skip_tokenizer_init:
+            raise ValueError("Give tokenizer or skip_tokenizer_init, not both.")
+        if self.num_pages and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
+            raise ValueError("Give num_pages or gpu_memory_utilization, not both: each sizes the KV cache.")
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.coordinator_address is not None or (self.num_processes or 1) > 1 or bool(self.process_id)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "EngineOptions":
+        """Like the constructor, but also takes vLLM's names."""
+        fields = dataclasses.fields(cls)
+        for field in fields:
+            if (alias := field.metadata["alias"]) in keywords:
+                if field.name in keywords:
+                    raise ValueError(f"{alias} is another name for {field.name}: give only one.")
+                keywords[field.name] = keywords.pop(alias)
+        if unknown := sorted(keywords.keys() - {field.name for field in fields}):
+            known = ", ".join(field.name for field in fields)
+            raise TypeError(f"Unknown engine option {', '.join(unknown)}. The options are: {known}.")
+        return cls(**keywords)
+
+
+def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
+    name, kind, choices = field.name, field.metadata["kind"], field.metadata["choices"]
+    if kind is bool:
+        return check_bool(name, value)
+    if kind is not str:
+        return (check_int if kind is int else check_float)(name, value, field.metadata["low"])
+    if name == "scheduling_policy" and callable(value):
+        return value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif name.endswith("dtype"):
+        value = getattr(value, "__name__", str(value))  # jnp.bfloat16 and np.dtype("float32") too
+        value = {"half": "float16", "float": "float32"}.get(value, value)
+    if not isinstance(value, str) or (choices and value not in choices):
+        raise ValueError(
+            f"{name} must be {'one of ' + ', '.join(choices) if choices else 'a string'}, got {value!r}."
+        )
+    return value

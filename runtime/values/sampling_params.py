@@ -1,0 +1,151 @@
+"""How a request's tokens are chosen, and when it ends."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text
+
+MAX_LOGPROBS = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """A constraint on the generated text. Give exactly one field.
+
+    StructuredOutputsParams(choice=["yes", "no"])
+    """
+
+    json: str | Mapping[str, Any] | None = None  # a JSON Schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark, in llguidance's dialect, or GBNF
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"structured_outputs takes exactly one of {', '.join(vars(self))}; got {given or 'none'}.",
+                "structured_outputs",
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The sampling options of a request, with vLLM's names and meanings.
+
+        SamplingParams(temperature=0.8, top_p=0.95, max_tokens=64, seed=1)
+
+    Logits are changed in this order: `logit_bias`, the penalties, `min_tokens`, `structured_outputs`,
+    `temperature`, `min_p`, `top_k`, `top_p`. Tokens that tie at the edge of a filter are all kept.
+    """
+
+    n: int = 1
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 keep all tokens
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16  # None: to the end of the context
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives go with the chosen token's own
+    prompt_logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        # Values are stored as checked: plain Python numbers, and collections that the caller cannot change.
+        for name, (check, *bounds) in _CHECKS.items():
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
+                object.__setattr__(self, name, check(name, value, *bounds))
+        self._check_combinations()
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return self.stop or ()
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def _check_combinations(self) -> None:
+        if self.top_p == 0:
+            raise InvalidRequestError("top_p must be above 0.", "top_p")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})."
+            raise InvalidRequestError(message, "min_tokens")
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError("stop strings need detokenize=True; or use stop_token_ids.", "stop")
+        if self.structured_outputs is None:
+            return
+        if not isinstance(self.structured_outputs, StructuredOutputsParams):
+            message = "structured_outputs must be a StructuredOutputsParams."
+            raise InvalidRequestError(message, "structured_outputs")
+        for name in ("min_tokens", "ignore_eos"):
+            if getattr(self, name):
+                message = (
+                    f"{name} cannot go with structured_outputs: the grammar decides where the text ends."
+                )
+                raise InvalidRequestError(message, name)
+
+
+def defaults_from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `SamplingParams` keywords that a model's generation_config.json sets."""
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    return defaults | {"temperature": 0.0} if config.get("do_sample") is False else defaults
+
+
+def _check_stop(field: str, value: object) -> tuple[str, ...]:
+    strings = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    checked = tuple(check_text(field, string) for string in strings)
+    if "" in checked:
+        raise InvalidRequestError("stop holds an empty string, which would match at once.", field)
+    return checked
+
+
+def _check_token_ids(field: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, Iterable):
+        raise InvalidRequestError(f"{field} must be a list of token ids.", field)
+    return tuple(check_int(field, token, 0) for token in value)
+
+
+def _check_bias(field: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError("logit_bias must map token ids to numbers.", field)
+    return {check_int(field, token, 0): check_float(field, bias, -100, 100) for token, bias in value.items()}
+
+
+_CHECKS: dict[str, tuple[Any, ...]] = {
+    "n": (check_int, 1),
+    "temperature": (check_float, 0),
+    "top_p": (check_float, 0, 1),
+    "top_k": (check_int, -1),
+    "min_p": (check_float, 0, 1),
+    "seed": (check_int, -(2**63), 2**64 - 1),
+    "stop": (_check_stop,),
+    "stop_token_ids": (_check_token_ids,),
+    "ignore_eos": (check_bool,),
+    "max_tokens": (check_int, 0),
+    "min_tokens": (check_int, 0),
+    "logprobs": (check_int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (check_int, 0, MAX_LOGPROBS),
+    "presence_penalty": (check_float, -2, 2),
+    "frequency_penalty": (check_float, -2, 2),
+    "repetition_penalty": (check_float, 1e-6, 1e6),  # beyond these, float32 logits may overflow
+    "logit_bias": (_check_bias,),
+    "detokenize": (check_bool,),
+    "skip_special_tokens": (check_bool,),
+    "include_stop_str_in_output": (check_bool,),
+}
+_OPTIONAL = {"seed", "stop", "stop_token_ids", "max_tokens", "logprobs", "prompt_logprobs", "logit_bias"}

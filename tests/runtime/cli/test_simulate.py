@@ -1,0 +1,127 @@
+"""`pagejax simulate`, and the workload files that it reads."""
+
+import json
+
+import pytest
+from absl import flags
+
+from pagejax.runtime.cli.simulate import command as simulate
+from pagejax.runtime.cli.simulate.workload_file import read_workload
+from pagejax.scheduler.simulation.workload import Arrival
+
+HEADER = "arrival_time,prompt_tokens,output_tokens\n"
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+def run(*arguments):
+    flag_values = flags.FlagValues()
+    simulate.define_flags(flag_values)
+    simulate.run(flag_values, flag_values(["pagejax", *map(str, arguments)])[1:])
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "workload").write_bytes(text.encode(encoding))
+        return str(tmp_path / "workload")
+
+    return write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "10,1200,5\n11.5,30,0",
+        "# " + HEADER + "10,1200,5\n# a note\n" + "11.5,30,0\n",
+        'Load test\r\n\r\n"Arrival Time";Prompt Tokens;Output Tokens;\r\n'
+        "1 000,0;1 200;5;\r\n;;;\r\n1001,5;30;0;\r\n",
+        HEADER.replace(",", "\t") + '0\t"1,200"\t5.0\n' + HEADER.replace(",", "\t") + "1.5e0\t 30\t0\n",
+        AZURE + "2023-11-16 23:59:59.2500000,1200,5\n2023-11-17 00:00:00.7500000,30,0\n",
+        AZURE + "2024-05-10 00:00:00+00:00,1200,5\n2024-05-10 02:00:01.500000+02:00,30,0\n",
+        "Timestamp,Model,Request tokens,Response tokens\n5,a,1200,5\n6.5,b,30,0\n",
+        '{"timestamp": 0, "input_length": 1200, "output_length": 5}\n\n'
+        '{"timestamp": 1500, "input_length": "30", "output_length": 0, "priority": null}\n',
+        '[\n{"timestamp_ms": 0, "input_tokens": 1200, "output_tokens": 5},\n'
+        '{"timestamp_ms": 1500, "input_tokens": 30, "output_tokens": 0}]',
+    ],
+)
+def test_one_workload_as_people_save_it(text, encoding, save):
+    assert read_workload(save(text, encoding))[0] == [Arrival(0, 1200, 5), Arrival(1.5, 30, 0)]
+
+
+def test_optional_columns_and_notes(save):
+    text = "input_len,output_len,priority,deadline,dp_rank,dp_relax,hash_ids,user\n"
+    text += f'9,2,-1,0.5,1,FALSE,"[{2**70}, 5]",José\n9,2,,,,,[5],\n1,1\n'
+    arrivals, notes = read_workload(save(text, "cp1252"), limit=2, hash_block_size=4)
+    assert arrivals == [
+        Arrival(0, 9, 2, -1, 0.5, 1, False, (0, 1), 4),
+        Arrival(0, 9, 2, blocks=(1,), block_size=4),
+    ]
+    assert notes == ["Ignored columns: user.", "No time column: all requests arrive at once."]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no requests"),
+        ("a,b\n1,2\n", "needs a CSV header"),
+        (HEADER + "0,1,1\n#N/A,1,1\n", "line 3: arrival_time must be a number"),
+        (HEADER + "0,2.000,1\n", "line 2: prompt_tokens must be a whole number"),
+        (HEADER + "0,5,-1\n", "line 2: output_tokens must be at least 0"),
+        (HEADER + "0,1,200,5\n", "line 2: 4 values, but the header has 3"),
+        (HEADER + "0,5\n", "line 2: no value for output_tokens"),
+        (HEADER + "0,1,1\n,1,1\n", "line 3: this request has no time"),
+        (AZURE + "01/02/2024 10:00,1,1\n", "line 2: TIMESTAMP must be a number or an ISO date"),
+        (AZURE + "1500,1,1\n", "line 2: .*--time_unit"),
+        ("input_len,prompt_tokens,output_len\n1,2,3\n", "input_len and prompt_tokens mean the same"),
+        ('{"input_len": 1, "output_len": 1}\n{"input_len": 1,\n', "line 2: not valid JSON"),
+        ('{"input_len": 1, "output_len": 1}\n3\n', "line 2: a request must be a JSON object"),
+    ],
+)
+def test_a_bad_file_is_refused_by_line(text, message, save):
+    with pytest.raises(ValueError, match=message):
+        read_workload(save(text))
+
+
+def test_policies_side_by_side_with_a_picture(tmp_path, capsys):
+    picture = tmp_path / "timeline.png"
+    options = ["--num_prompts=30", "--output_len=20", "--max_num_seqs=2", "--priority_mix=0:1,1:3"]
+    run(*options, "--scheduling_policy=fcfs,priority", f"--timeline={picture}")
+    output = capsys.readouterr().out
+    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
+    assert output.startswith("Simulated, not measured: 30 requests")
+    assert rows["simulated"] == ["fcfs", "priority"]
+    assert rows["preemptions"][0] == "0" != rows["preemptions"][1]
+    assert output.count("TTFT") == output.count("inter-token") == 2
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_file_with_a_trace_and_a_refusal(save, tmp_path, capsys):
+    trace = tmp_path / "trace.json"
+    path = save(AZURE + "0,40,2\n8000,40,2\n9000,4000,2\n")
+    run(path, "--time_unit=ms", "--speedup=2", "--dp=2", "--num_pages=8", f"--trace_file={trace}")
+    output = capsys.readouterr().out
+    assert "3 requests over 4.500 s" in output
+    assert "1 request(s) were refused" in output
+    assert sum(record["name"] == "placed" for record in json.loads(trace.read_text())) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--scheduling_policy=lifo"], "--scheduling_policy takes"),
+        (["--request_rate=nan"], "request_rate must be above 0"),
+        (["--length_spread=1e200"], "length_spread"),
+        (["--step_ms=0"], "step_ms"),
+        (["--aging_seconds=3"], "--aging_seconds has no effect"),
+        (["--num_prefixes=3"], "--num_prefixes has no effect"),
+        (["x.csv", "--request_rate=3"], "--request_rate has no effect"),
+        (["x.csv", "--trace_file=x.csv"], "would overwrite the workload"),
+        (["--routing=router,round_robin", "--trace_file=t.json"], "holds one run"),
+        (["--timeline=no/such/t.png"], "no folder"),
+    ],
+)
+def test_bad_flags(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        run(*arguments)
