@@ -1,8 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: run serve test lint compile-check
+.PHONY: run serve test test-all lint compile-check
 
 run: .venv/installed
 	$(BIN)/pagejax generate $(MODEL) --chat --max_tokens=48 \
@@ -14,7 +15,10 @@ serve: .venv/installed
 	$(BIN)/pagejax serve $(MODEL)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

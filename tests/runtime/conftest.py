@@ -3,6 +3,7 @@ import pytest
 
 from pagejax.models import load_model
 from tests.support.engines import small_llm
+from tests.support.servers import checkpoint, client, server, start_server  # noqa: F401 (fixtures)
 from tests.support.tiny import write_tiny_checkpoint
 
 
@@ -64,11 +65,6 @@ def _two_ranks(folder):
 @pytest.fixture
 def two_ranks(_two_ranks):
     yield from _shared(_two_ranks)
-
-
-@pytest.fixture(scope="session")
-def compilation_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("compiled")
 
 
 def _shared(llm):

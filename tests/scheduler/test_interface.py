@@ -37,7 +37,8 @@ def test_numpy_values_are_accepted():
 
 
 def test_the_scheduler_and_the_simulator_import_no_jax():
-    code = "import sys, pagejax.runtime.cli.simulate.command; sys.exit(bool({'jax', 'numpy'} & set(sys.modules)))"
+    code = "import sys, pagejax.runtime.cli.simulate.command\n"
+    code += "sys.exit(bool({'jax', 'numpy'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True, env={"PYTHONPATH": os.pathsep.join(sys.path)})
 
 

@@ -14,8 +14,8 @@ from pagejax.pallas_kernels import (
     paged_attention,
     reference,
     selfcheck,
-    xla_backend,
 )
+from pagejax.pallas_kernels.attention.xla import backend as xla_backend
 from tests.pallas_kernels.attention.cases import make_problem
 
 PROBLEM = make_problem()

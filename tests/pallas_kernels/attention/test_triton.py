@@ -13,9 +13,9 @@ from pagejax.pallas_kernels import (
     new_kv_cache,
     paged_attention,
     selfcheck,
-    triton_plans,
 )
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.triton import plans as triton_plans
 from pagejax.pallas_kernels.attention.triton.tiles import Tile
 from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH, Shape, Tiling, choose_tilings
 from tests.pallas_kernels.attention.cases import ON_CPU, SCENARIOS, TESTED_BACKENDS, check, make_problem, run
