@@ -1,36 +1,15 @@
-"""Checks of single values. Each raises a ValueError that names the field."""
+"""The checks of single values that only the scheduler needs."""
 
-import numbers
-import reprlib
 import sys
 from array import array
 from collections.abc import Iterable
-from typing import NoReturn
+
+from pagejax.errors import check_float, refuse
 
 
-def refuse(field: str, expected: str, value: object) -> NoReturn:
-    raise ValueError(f"{field} must be {expected}, got {reprlib.repr(value)}")
-
-
-def check_int(field: str, value: object, minimum: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        refuse(field, "an integer", value)
-    if int(value).bit_length() > 63:
-        raise ValueError(f"{field} must fit in 64 bits")
-    if minimum is not None and int(value) < minimum:
-        refuse(field, f"at least {minimum}", value)
-
-
-def check_number(field: str, value: float, minimum: float | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
-        refuse(field, "a finite number", value)
-    if minimum is not None and value < minimum:
-        refuse(field, f"at least {minimum}", value)
-
-
-def check_bool(field: str, value: object) -> None:
-    if value not in (True, False):
-        refuse(field, "True or False", value)
+def check_number(field: str, value: object, low: float = -sys.float_info.max) -> None:
+    """Times and costs stay Python floats, so they may exceed float32's range."""
+    check_float(field, value, low, sys.float_info.max)
 
 
 def check_token_ids(field: str, values: Iterable[int]) -> None:

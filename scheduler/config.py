@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from pagejax.scheduler.checks import check_bool, check_int, check_number, refuse
+from pagejax.errors import check_bool, check_int, refuse
+from pagejax.scheduler.checks import check_number
 from pagejax.scheduler.request import Request
 
 POLICIES = ("priority", "fcfs", "aging", "deadline")
@@ -43,14 +44,14 @@ class SchedulerConfig:
 
     def __post_init__(self) -> None:
         for field in ("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens"):
-            check_int(field, getattr(self, field), minimum=1)
+            check_int(field, getattr(self, field), low=1)
         for field in ("headroom_pages", "num_host_pages"):
-            check_int(field, getattr(self, field), minimum=0)
+            check_int(field, getattr(self, field), low=0)
         for field in ("aging_seconds", "default_deadline_seconds"):
-            check_number(field, getattr(self, field), minimum=0)
+            check_number(field, getattr(self, field), low=0)
         check_bool("enable_prefix_caching", self.enable_prefix_caching)
         if self.max_background_prefill_tokens is not None:
-            check_int("max_background_prefill_tokens", self.max_background_prefill_tokens, minimum=1)
+            check_int("max_background_prefill_tokens", self.max_background_prefill_tokens, low=1)
         if not callable(self.policy) and self.policy not in POLICIES:
             refuse("policy", f"one of {', '.join(POLICIES)} or a key function", self.policy)
         if self.max_num_seqs > self.max_num_batched_tokens:

@@ -3,7 +3,7 @@
 import numbers
 from typing import Any, NamedTuple
 
-from pagejax.scheduler.checks import refuse
+from pagejax.errors import refuse
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.request import Request
 

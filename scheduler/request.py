@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from pagejax.scheduler.checks import check_bool, check_int, check_number, check_token_ids, refuse
+from pagejax.errors import check_bool, check_int, refuse
+from pagejax.scheduler.checks import check_number, check_token_ids
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Request:
         check_token_ids("prompt_token_ids", self.prompt_token_ids)
         if len(self.prompt_token_ids) == 0:
             raise ValueError("prompt_token_ids is empty: a prompt needs at least one token")
-        check_int("max_tokens", self.max_tokens, minimum=0)
+        check_int("max_tokens", self.max_tokens, low=0)
         check_int("priority", self.priority)
         check_number("arrival_time", self.arrival_time)
         check_bool("skip_reading_prefix_cache", self.skip_reading_prefix_cache)
@@ -54,6 +55,6 @@ class Request:
         if not isinstance(self.cache_salt, str | None):
             refuse("cache_salt", "a string", self.cache_salt)
         if self.dp_rank is not None:
-            check_int("dp_rank", self.dp_rank, minimum=0)
+            check_int("dp_rank", self.dp_rank, low=0)
         if self.dp_relax is not None:
             check_bool("dp_relax", self.dp_relax)

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pagejax.errors import check_int
 from pagejax.scheduler.admission import Admission
 from pagejax.scheduler.cache.host_tier import HostCache
-from pagejax.scheduler.checks import check_int
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts, grant_drafts
 from pagejax.scheduler.job import Job
@@ -39,7 +39,7 @@ class Router:
     """
 
     def __init__(self, config: SchedulerConfig, num_ranks: int = 1) -> None:
-        check_int("num_ranks", num_ranks, minimum=1)
+        check_int("num_ranks", num_ranks, low=1)
         self.config = config
         self.num_ranks = num_ranks
         self._host = HostCache(config.num_host_pages) if config.num_host_pages else None
@@ -189,7 +189,7 @@ class Router:
         if self._in_flight and (num_drafts or self._in_flight[0].has_drafts):
             raise ValueError("a plan with drafts overlaps with no other: commit the plan in flight first")
         for count in (num_drafts or {}).values():
-            check_int("num_drafts", count, minimum=0)
+            check_int("num_drafts", count, low=0)
 
     def _check_commit(self, plans: Sequence[StepPlan], sampled: Mapping[str, Sequence[int]]) -> None:
         """Runs before anything changes, so that a refused commit can be repeated."""

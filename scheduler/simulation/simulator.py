@@ -31,7 +31,7 @@ class StepCost:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            check_number(field.name, getattr(self, field.name), minimum=0)
+            check_number(field.name, getattr(self, field.name), low=0)
         if not self.step_ms:
             raise ValueError("step_ms must be above 0")
 

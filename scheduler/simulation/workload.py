@@ -7,7 +7,8 @@ import random
 from array import array
 from collections.abc import Mapping, Sequence
 
-from pagejax.scheduler.checks import check_int, check_number
+from pagejax.errors import check_int
+from pagejax.scheduler.checks import check_number
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -77,10 +78,10 @@ def synthetic_workload(
     mix = priority_mix or {0: 1.0}
     counts = {"num_requests": num_requests, "num_prefixes": num_prefixes}
     for field, count in (counts | {"input_len": input_len, "output_len": output_len}).items():
-        check_int(field, count, minimum=1)
-    check_int("shared_prefix_len", shared_prefix_len, minimum=0)
-    check_number("prefix_skew", prefix_skew, minimum=0)
-    check_number("burstiness", burstiness, minimum=0.001)
+        check_int(field, count, low=1)
+    check_int("shared_prefix_len", shared_prefix_len, low=0)
+    check_number("prefix_skew", prefix_skew, low=0)
+    check_number("burstiness", burstiness, low=0.001)
     if not 0 <= length_spread <= 10:
         raise ValueError(f"length_spread must be from 0 to 10, got {length_spread}")
     if not request_rate > 0:

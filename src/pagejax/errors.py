@@ -1,7 +1,9 @@
 """The errors that callers catch, and the checks of single values that raise them."""
 
-import math
 import numbers
+import reprlib
+import sys
+from typing import NoReturn
 
 
 class InvalidRequestError(ValueError):
@@ -12,32 +14,36 @@ class InvalidRequestError(ValueError):
         self.field = field
 
 
+def refuse(field: str, expected: str, value: object) -> NoReturn:
+    raise InvalidRequestError(f"{field} must be {expected}, got {_brief(value)}.", field)
+
+
 def check_int(field: str, value: object, low: float = -(2**63), high: float = 2**63 - 1) -> int:
     """Returns `value` as a Python int, if it is an integer in [low, high]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InvalidRequestError(f"{field} must be an integer, got {_brief(value)}.", field)
+        refuse(field, "an integer", value)
     _check_range(field, int(value), low, high)
     return int(value)
 
 
-def check_float(field: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    """Returns `value` as a Python float, if it is a finite number in [low, high]."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value < 1e38) or value <= -1e38:
-        raise InvalidRequestError(f"{field} must be a finite number, got {_brief(value)}.", field)
+def check_float(field: str, value: object, low: float = -1e38, high: float = 1e38) -> float:
+    """Returns `value` as a Python float, if it is in [low, high], by default what float32 holds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
+        refuse(field, "a finite number", value)
     _check_range(field, float(value), low, high)
     return float(value)
 
 
 def check_bool(field: str, value: object) -> bool:
     if value not in (True, False):
-        raise InvalidRequestError(f"{field} must be True or False, got {_brief(value)}.", field)
+        refuse(field, "True or False", value)
     return bool(value)
 
 
 def check_text(field: str, value: object) -> str:
     """Returns `value`, if it is a string that UTF-8 can encode."""
     if not isinstance(value, str):
-        raise InvalidRequestError(f"{field} must be a string, got {_brief(value)}.", field)
+        refuse(field, "a string", value)
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -48,10 +54,10 @@ def check_text(field: str, value: object) -> str:
 
 def _check_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
-        bound = f"at least {low}" if value < low else f"at most {high}"
-        raise InvalidRequestError(f"{field} must be {bound}, got {_brief(value)}.", field)
+        refuse(field, f"at least {low}" if value < low else f"at most {high}", value)
 
 
 def _brief(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the longest
+        return f"an integer of {value.bit_length()} bits"
+    return reprlib.repr(value)
