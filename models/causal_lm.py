@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from pagejax.models.config import ModelShape
 from pagejax.models.layers.dense import soft_capped
-from pagejax.models.sharding import Layout
+from pagejax.models.sharding import MeshLayout
 
 Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves
 
@@ -41,7 +41,7 @@ class CausalLM(nnx.Module):
     """
 
     shape: ModelShape
-    layout: Layout = Layout()
+    layout: MeshLayout = MeshLayout()
 
     def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         """[tokens, hidden] after the final norm, for a flat batch. Only `attend` may mix tokens."""
@@ -68,7 +68,7 @@ class CausalLM(nnx.Module):
         values = {path: old.replace(given[name]) for name, (path, old) in wanted.items()}
         return nnx.merge(graph, nnx.from_flat_state(values))
 
-    def with_layout(self, layout: Layout) -> Self:
+    def with_layout(self, layout: MeshLayout) -> Self:
         module = nnx.clone(self)
         module.layout = layout
         return module
@@ -122,7 +122,7 @@ class CausalLM(nnx.Module):
                 raise ValueError(
                     f"Token id {outside[0]} is outside the vocabulary of {self.shape.vocab_size}."
                 )
-        graph, state = nnx.split(self.with_layout(Layout()))
+        graph, state = nnx.split(self.with_layout(MeshLayout()))
         # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
         is_float32 = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(state))
         precision = jax.default_matmul_precision.value or ("highest" if is_float32 else None)

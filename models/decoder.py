@@ -11,7 +11,7 @@ from pagejax.models.config import DecoderConfig, LayerConfig
 from pagejax.models.layers.dense import MLP, Embedding, Linear, Norm, linear, soft_capped
 from pagejax.models.layers.moe import MixtureOfExperts
 from pagejax.models.layers.rope import Rotation, rotate, rotation_at
-from pagejax.models.sharding import Layout
+from pagejax.models.sharding import MeshLayout
 
 
 class Decoder(CausalLM):
@@ -84,7 +84,7 @@ class Layer(nnx.Module):
 # The two halves of a layer are jitted so that all like layers share one trace. XLA inlines them.
 @functools.partial(jax.jit, static_argnames="layout")
 def _before_attention(
-    layer: Layer, x: jax.Array, rotation: Rotation | None, layout: Layout
+    layer: Layer, x: jax.Array, rotation: Rotation | None, layout: MeshLayout
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     attention, x = layer.self_attn, layer.attn_norm(x)
     q, k, v = (
@@ -98,7 +98,7 @@ def _before_attention(
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _after_attention(layer: Layer, x: jax.Array, attended: jax.Array, layout: Layout) -> jax.Array:
+def _after_attention(layer: Layer, x: jax.Array, attended: jax.Array, layout: MeshLayout) -> jax.Array:
     attended = layout.constrain(attended.reshape(len(x), -1), "tokens", "heads")
     x += _maybe(layer.attn_output_norm, layer.self_attn.o_proj(attended, layout))
     return x + _maybe(layer.mlp_output_norm, layer.mlp(layer.mlp_norm(x), layout))

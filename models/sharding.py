@@ -25,7 +25,7 @@ EXPERT_PARALLEL_RULES: Rules = {**RULES, "experts": ("data", "tensor"), "expert_
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class MeshLayout:
     """Where a module runs. Without a mesh it constrains nothing, and the caller's shardings decide."""
 
     mesh: Mesh | None = None
@@ -53,7 +53,7 @@ class Layout:
 
 def plan_layout(
     mesh: Mesh, shape: ModelShape, dimensions: Iterable[tuple[str, int]], expert_parallel: bool
-) -> Layout:
+) -> MeshLayout:
     """The layout of a model whose weights have these (logical axis, size) pairs, if the mesh divides them."""
     if mesh.axis_names != ("data", "tensor"):
         raise ValueError(
@@ -86,7 +86,7 @@ def plan_layout(
         rules["kv_heads"] = ()
     if any(axis == "vocab" and size % tensor for axis, size in dimensions):
         rules["vocab"] = ()
-    return Layout(mesh, tuple(rules.items()))
+    return MeshLayout(mesh, tuple(rules.items()))
 
 
 def _misfit(counts: set[tuple[str, int]], rules: Rules, data: int, tensor: int) -> str | None:

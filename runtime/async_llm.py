@@ -123,7 +123,7 @@ class AsyncLLM:
             from pagejax.runtime.llm import LLM
 
             model = LLM(model, **options).engine
-            if model.spans_hosts:
+            if model.is_multi_process:
                 model.close()
                 raise ValueError("AsyncLLM runs on one host. On several, use `pagejax serve` or LLM.")
         elif options:

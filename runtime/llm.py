@@ -86,12 +86,12 @@ class LLM:
                 requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Prompt {index}: {error}", error.field) from None
-        if self.engine.spans_hosts:
-            self._check_same_on_all_hosts(requests)
+        if self.engine.is_multi_process:
+            self._check_same_in_all_processes(requests)
         outputs = {output.request_id: output for output in run_batch(self.engine, requests, use_tqdm)}
         return [outputs[request.request_id] for request in requests]
 
-    def _check_same_on_all_hosts(self, requests: Sequence[PreparedRequest]) -> None:
+    def _check_same_in_all_processes(self, requests: Sequence[PreparedRequest]) -> None:
         """Every process makes the same call, and so derives the same plans without a word between them."""
         if (policy := self.engine.options.scheduling_policy) in ("aging", "deadline"):
             raise ValueError(f"On several hosts, LLM cannot use the policy {policy}: their clocks differ.")

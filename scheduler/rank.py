@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pagejax.scheduler.budget import TokenBudget
-from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.pages import PagePool, Prefix
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.job import Job, by_order
@@ -26,7 +26,7 @@ class Offer(NamedTuple):
 class Rank:
     """Makes a plan in three stages: `grow`, any number of `offer` and `admit`, then `finish_plan`."""
 
-    def __init__(self, config: SchedulerConfig, index: int, host: HostCache | None) -> None:
+    def __init__(self, config: SchedulerConfig, index: int, host: HostTier | None) -> None:
         self.config = config
         self.index = index
         self.pool = PagePool(config, index, host)

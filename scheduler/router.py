@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pagejax.errors import check_int
 from pagejax.scheduler.admission import Admission
-from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts, grant_drafts
 from pagejax.scheduler.job import Job
@@ -42,7 +42,7 @@ class Router:
         check_int("num_ranks", num_ranks, low=1)
         self.config = config
         self.num_ranks = num_ranks
-        self._host = HostCache(config.num_host_pages) if config.num_host_pages else None
+        self._host = HostTier(config.num_host_pages) if config.num_host_pages else None
         self._ranks = [Rank(config, index, self._host) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
         self._jobs: dict[str, Job] = {}

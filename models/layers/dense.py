@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pagejax.models.config import DecoderConfig
-from pagejax.models.sharding import Axes, Layout
+from pagejax.models.sharding import Axes, MeshLayout
 from pagejax.pallas_kernels.cpu import calls as cpu
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
@@ -28,7 +28,7 @@ _FEW_TOKENS = 64
 _MAX_PARTS = 8
 
 
-def linear(x: jax.Array, weight: jax.Array, layout: Layout, dtype: DTypeLike | None = None) -> jax.Array:
+def linear(x: jax.Array, weight: jax.Array, layout: MeshLayout, dtype: DTypeLike | None = None) -> jax.Array:
     """[tokens, in] times [out, in] gives [tokens, out], in `dtype` if there is one."""
     if layout.platform == "cpu" and layout.mesh and layout.mesh.size == 1 and cpu.serves_linear(x, weight):
         return cpu.linear(x, weight).astype(dtype or jnp.result_type(x, weight))
@@ -61,7 +61,7 @@ class Linear(nnx.Module):
         self.bias = param(shape[:1], axes[:1]) if bias else None
         self.output_axis = axes[0]
 
-    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+    def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
         y = layout.constrain(linear(x, self.weight[...], layout), "tokens", self.output_axis)
         return y if self.bias is None else y + self.bias[...]
 
@@ -71,7 +71,7 @@ class Embedding(nnx.Module):
         self.weight = param(shape, (axis, None))
         self.axis = axis
 
-    def __call__(self, ids: jax.Array, layout: Layout) -> jax.Array:
+    def __call__(self, ids: jax.Array, layout: MeshLayout) -> jax.Array:
         if self.axis is None or layout.num_shards(self.axis) == 1:
             return jnp.take(self.weight[...], ids, axis=0, mode="clip")
         mesh_axes = layout.mesh_axes(self.axis)
@@ -116,7 +116,7 @@ class MLP(nnx.Module):
         self.down_proj = Linear((hidden, width), (None, "mlp"), bias=bias)
         self.activation = config.activation
 
-    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+    def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
         activate, up = ACTIVATIONS[self.activation], self.up_proj(x, layout)
         inner = activate(up) if self.gate_proj is None else activate(self.gate_proj(x, layout)) * up
         return self.down_proj(inner, layout)

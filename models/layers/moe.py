@@ -7,7 +7,7 @@ from jax import lax
 
 from pagejax.models.config import DecoderConfig, Experts
 from pagejax.models.layers.dense import ACTIVATIONS, Linear, linear, param
-from pagejax.models.sharding import Layout
+from pagejax.models.sharding import MeshLayout
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 
 _UP_AXES, _DOWN_AXES = ("experts", None, "expert_mlp"), ("experts", "expert_mlp", None)
@@ -29,7 +29,7 @@ class MixtureOfExperts(nnx.Module):
         self.per_token, self.normalize = experts.per_token, experts.normalize
         self.activation = config.activation
 
-    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+    def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
         weights = self.experts.gate_proj[...], self.experts.up_proj[...], self.experts.down_proj[...]
         if layout.mesh is None:
             return self._mix(x, *self._route(x, self.router.weight[...], layout), *weights, layout)
@@ -53,7 +53,7 @@ class MixtureOfExperts(nnx.Module):
         )
         return sharded(x, self.router.weight[...], *weights)
 
-    def _route(self, x: jax.Array, router: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
+    def _route(self, x: jax.Array, router: jax.Array, layout: MeshLayout) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their shares of its output, both [tokens, per_token]."""
         shares, chosen = lax.top_k(jax.nn.softmax(linear(x, router, layout, jnp.float32)), self.per_token)
         return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.normalize else shares
@@ -66,7 +66,7 @@ class MixtureOfExperts(nnx.Module):
         gate: jax.Array,
         up: jax.Array,
         down: jax.Array,
-        layout: Layout,
+        layout: MeshLayout,
     ) -> jax.Array:
         """What these experts add to each token. A choice outside their range is another device's work."""
         is_here = (chosen >= 0) & (chosen < len(gate))

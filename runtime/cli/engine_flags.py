@@ -45,7 +45,7 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
 
 def is_follower(options: EngineOptions) -> bool:
     """Whether this process only runs another's steps. It joins the other hosts if it must, to find out."""
-    if options.process_id is not None or not options.spans_hosts:
+    if options.process_id is not None or not options.is_multi_process:
         return bool(options.process_id)
     _set_up_jax(options)
     import jax
@@ -59,7 +59,7 @@ def start_engine(options: EngineOptions) -> Engine:
     from pagejax.runtime.engine.cluster import lead_or_follow
     from pagejax.runtime.engine.engine import Engine
 
-    return lead_or_follow(options) if options.spans_hosts else Engine(options)
+    return lead_or_follow(options) if options.is_multi_process else Engine(options)
 
 
 def _set_up_jax(options: EngineOptions) -> None:

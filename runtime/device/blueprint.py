@@ -119,7 +119,7 @@ class Blueprint:
         return NamedSharding(self.mesh, P("data"))
 
     @property
-    def for_host(self) -> NamedSharding:
+    def readable(self) -> NamedSharding:
         """The sharding of what the host reads: with several hosts, each needs its own whole copy."""
         return NamedSharding(self.mesh, P() if self.mesh.is_multi_process else P("data"))
 
@@ -138,7 +138,7 @@ class Blueprint:
                 model, state, buffer, like=cache, bucket=bucket, mesh=self.mesh, interpret=self.interpret
             )
 
-        outputs = StepOutputs._make([self.for_host, self.by_rank, self.by_rank])
+        outputs = StepOutputs._make([self.readable, self.by_rank, self.by_rank])
         jitted = jax.jit(
             step,
             donate_argnames="state",

@@ -30,7 +30,7 @@ def num_host_pages(blueprint: Blueprint) -> int:
     return int(size * GB // page_bytes)
 
 
-class HostCache:
+class HostTier:
     """One pool for all ranks: an array [host pages, layers, ...] for each buffer of the backend's layout."""
 
     def __init__(self, blueprint: Blueprint) -> None:

@@ -12,10 +12,10 @@ from pagejax import __version__
 from pagejax.pallas_kernels.cpu.build import is_enabled
 from pagejax.runtime.values.options import EngineOptions
 
-LOST_HOST_SECONDS = 20
+LOST_PROCESS_SECONDS = 20
 """JAX ends every process once one has been silent for this long."""
 
-_OWN_TO_EACH_HOST = (
+_OWN_TO_EACH_PROCESS = (
     "model",
     "hf_config_path",
     "tokenizer",
@@ -27,12 +27,12 @@ _OWN_TO_EACH_HOST = (
 
 def join(options: EngineOptions) -> None:
     """Starts `jax.distributed`, which detects on Slurm, MPI and TPU slices what the options leave out."""
-    if options.spans_hosts and not jax.distributed.is_initialized():
+    if options.is_multi_process and not jax.distributed.is_initialized():
         jax.distributed.initialize(
             options.coordinator_address,
             options.num_processes,
             options.process_id,
-            heartbeat_timeout_seconds=LOST_HOST_SECONDS,
+            heartbeat_timeout_seconds=LOST_PROCESS_SECONDS,
         )
 
 
@@ -42,7 +42,7 @@ def check_same_options(options: EngineOptions) -> None:
     # They round unlike XLA, and hosts that pick different tokens fall out of step.
     cpu_kernels = jax.default_backend() == "cpu" and is_enabled()
     installed = {"version": __version__, "whether the CPU kernels are on": cpu_kernels}
-    check_same({name: shared[name] for name in shared if name not in _OWN_TO_EACH_HOST} | installed)
+    check_same({name: shared[name] for name in shared if name not in _OWN_TO_EACH_PROCESS} | installed)
 
 
 def check_same_weights(leaves: list[jax.Array]) -> None:

@@ -97,7 +97,7 @@ def _truncate(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
 
 
 def _draw(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
-    jitted = jax.jit(per_rank(sampler.draw, b.mesh), donate_argnums=2, out_shardings=(b.for_host, b.by_rank))
+    jitted = jax.jit(per_rank(sampler.draw, b.mesh), donate_argnums=2, out_shardings=(b.readable, b.by_rank))
     return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_state.last_tokens)
 
 
@@ -107,8 +107,8 @@ def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
             return sampler.score_processed(logits, rows, tokens)
         return sampler.score(logits, tokens)
 
-    tokens = b.on_each_rank((num_rows,)).update(sharding=b.for_host)
-    return jax.jit(per_rank(score, b.mesh), out_shardings=b.for_host).lower(
+    tokens = b.on_each_rank((num_rows,)).update(sharding=b.readable)
+    return jax.jit(per_rank(score, b.mesh), out_shardings=b.readable).lower(
         *_logits_and_rows(b, num_rows), tokens
     )
 
@@ -121,7 +121,7 @@ def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
         return per_rank(sampler.score, b.mesh)(logits, tokens)
 
     chunk = b.on_each_rank((SCORE_ROWS,))
-    jitted = jax.jit(score_prompt, out_shardings=b.for_host)
+    jitted = jax.jit(score_prompt, out_shardings=b.readable)
     return jitted.lower(b.abstract_leaves, b.abstract_state.hidden, chunk, chunk)
 
 

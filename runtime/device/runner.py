@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.runtime.device.blueprint import SCORE_ROWS, Blueprint
 from pagejax.runtime.device.forward import StepOutputs, StepState
-from pagejax.runtime.device.host_tier import HostCache
+from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
 from pagejax.runtime.device.sampler import Scores, TokenTables
 from pagejax.runtime.device.step_buffer import Bucket
@@ -58,7 +58,7 @@ class Runner:
         self.programs = Programs(blueprint)
         self._blueprint = blueprint
         self._by_rank = blueprint.by_rank
-        self._host_cache = HostCache(blueprint) if blueprint.options.host_cache_gb else None
+        self._host_tier = HostTier(blueprint) if blueprint.options.host_cache_gb else None
         self._all_allowed: dict[int, jax.Array] = {}
         self._state: StepState
         self._tables: TokenTables
@@ -90,7 +90,7 @@ class Runner:
 
     def close(self) -> None:
         self.release()
-        self._host_cache = None
+        self._host_tier = None
 
     def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
         self._prepare(step)
@@ -107,10 +107,10 @@ class Runner:
 
     def _prepare(self, step: PackedStep) -> None:
         """Brings the device what newly admitted sequences need."""
-        if self._host_cache and (any(step.page_saves) or any(step.page_loads)):
+        if self._host_tier and (any(step.page_saves) or any(step.page_loads)):
             caches = self._state.caches
-            self._host_cache.save(self.programs["read_pages", None], caches, step.page_saves)
-            caches = self._host_cache.load(self.programs["write_pages", None], caches, step.page_loads)
+            self._host_tier.save(self.programs["read_pages", None], caches, step.page_saves)
+            caches = self._host_tier.load(self.programs["write_pages", None], caches, step.page_loads)
             self._state = self._state._replace(caches=caches)
         for chunk in in_chunks(step.table_writes, TABLE_WRITES):
             page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))

@@ -64,8 +64,8 @@ class Engine:
             raise ValueError("load_format has no effect when params are given. Leave it out.")
         processes.join(options)
         self._blueprint = blueprint = Blueprint(options, devices, params=params)
-        self.spans_hosts = blueprint.mesh.is_multi_process
-        if self.spans_hosts:
+        self.is_multi_process = blueprint.mesh.is_multi_process
+        if self.is_multi_process:
             processes.check_same_options(options)
             processes.check_same({"the model's config.json": sorted(blueprint.source.config.items())})
         self.max_model_len, self.vocab_size = blueprint.max_model_len, blueprint.shape.vocab_size
@@ -84,7 +84,7 @@ class Engine:
         self._weights = Weights(
             blueprint.model.abstract_params, lambda: blueprint.model.load_params(options.seed), params
         )
-        if self.spans_hosts:
+        if self.is_multi_process:
             processes.check_same_weights(self._weights.leaves())
         self.runner = make_runner(blueprint)
         self.runner.allocate()

@@ -115,7 +115,7 @@ class EngineOptions:
             raise ValueError("Give num_pages or gpu_memory_utilization, not both: each sizes the KV cache.")
 
     @property
-    def spans_hosts(self) -> bool:
+    def is_multi_process(self) -> bool:
         return self.coordinator_address is not None or (self.num_processes or 1) > 1 or bool(self.process_id)
 
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pagejax.scheduler.plan import StepPlan
 
 
-class HostCache:
+class HostTier:
     """Maps page keys to host slots, least recently used first out, and lists the copies of a plan."""
 
     def __init__(self, num_slots: int) -> None:

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.page_ids import PageIds
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.job import Job, by_order
@@ -27,7 +27,7 @@ class PagePool:
     exactly the pages that the tail owns, and nobody has to count them.
     """
 
-    def __init__(self, config: SchedulerConfig, rank: int, host: HostCache | None) -> None:
+    def __init__(self, config: SchedulerConfig, rank: int, host: HostTier | None) -> None:
         self._config = config
         self._rank = rank
         self._host = host

@@ -7,7 +7,7 @@ import pytest
 
 from pagejax.scheduler import placement
 from pagejax.scheduler.admission import Admission
-from pagejax.scheduler.cache.host_tier import HostCache
+from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.pages import PagePool
 from pagejax.scheduler.rank import Rank
 from tests.scheduler import test_small_worlds
@@ -98,11 +98,11 @@ def most_work_wins(patch):
 
 
 def host_survives_swap(patch):
-    patch.setattr(HostCache, "clear", lambda _: None)
+    patch.setattr(HostTier, "clear", lambda _: None)
 
 
 def host_slot_saved_over(patch):
-    patch.setattr(HostCache, "reserve", lambda self, keys: [self._slots[key] for key in keys])
+    patch.setattr(HostTier, "reserve", lambda self, keys: [self._slots[key] for key in keys])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from benchmarks.server_process import wait_for
 from pagejax import SamplingParams, StructuredOutputsParams
 from pagejax.pallas_kernels.cpu import build
-from pagejax.runtime.device.processes import LOST_HOST_SECONDS
+from pagejax.runtime.device.processes import LOST_PROCESS_SECONDS
 from tests.support.engines import binary, generate, greedy, prompt, tokens_of
 from tests.support.tiny import write_tiny_checkpoint
 
@@ -124,7 +124,7 @@ def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, fol
         next(lines)
         follower.kill()
         assert any(b'"error"' in line for line in lines)
-    assert leader.wait(LOST_HOST_SECONDS + 10) != 0
+    assert leader.wait(LOST_PROCESS_SECONDS + 10) != 0
 
 
 @pytest.mark.parametrize("difference", ["seed", "weights", "CPU kernels"])
