@@ -12,9 +12,9 @@ from pagejax.pallas_kernels import (
     BlockSizes,
     new_kv_cache,
     paged_attention,
-    reference,
     selfcheck,
 )
+from pagejax.pallas_kernels.attention import reference
 from pagejax.pallas_kernels.attention.xla import backend as xla_backend
 from tests.pallas_kernels.attention.cases import make_problem
 
