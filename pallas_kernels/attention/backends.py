@@ -1,24 +1,37 @@
 """What a backend provides, and how one is chosen."""
 
-from __future__ import annotations
-
+import dataclasses
 import importlib
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-if TYPE_CHECKING:
-    from pagejax.pallas_kernels.attention.batch import PagedBatch
-    from pagejax.pallas_kernels.attention.cache import KVCache
-    from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.batch import PagedBatch
+from pagejax.pallas_kernels.attention.options import AttentionOptions
 
 BACKENDS = ("tpu", "triton", "xla")
 _PALLAS_BACKENDS = {"tpu": "tpu", "gpu": "triton", "cuda": "triton"}  # by platform
 
 Buffers = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredKV:
+    """The fields of a `KVCache`, which are all that a backend sees of it."""
+
+    buffers: Buffers
+    backend: str = dataclasses.field(metadata={"static": True})
+    page_size: int = dataclasses.field(metadata={"static": True})
+    num_kv_heads: int = dataclasses.field(metadata={"static": True})
+    head_dim: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @property
+    def num_pages(self) -> int:
+        return self.buffers[0].shape[0]
 
 
 class Backend(Protocol):
@@ -30,7 +43,7 @@ class Backend(Protocol):
     def pack(self, k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
         """Lays out K and V, each [pages, page_size, kv_heads, head_dim]. Raises if it cannot serve them."""
 
-    def unpack(self, cache: KVCache) -> tuple[jax.Array, jax.Array]:
+    def unpack(self, cache: StoredKV) -> tuple[jax.Array, jax.Array]:
         """The inverse of `pack`. An int8 cache gives float32."""
 
     def attend(
@@ -38,7 +51,7 @@ class Backend(Protocol):
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        cache: KVCache,
+        cache: StoredKV,
         batch: PagedBatch,
         options: AttentionOptions,
     ) -> tuple[jax.Array, Buffers]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pagejax.pallas_kernels.ragged import expand_counts
+
 
 class PagedBatch(NamedTuple):
     """Where each sequence's tokens and pages are. All int32; what lies past the live part is junk.
@@ -23,16 +25,6 @@ def query_lens(batch: PagedBatch) -> jax.Array:
     """The number of new tokens of each sequence, 0 past the live ones: [max_seqs]."""
     is_live = jnp.arange(len(batch.kv_lens)) < batch.num_seqs
     return jnp.where(is_live, jnp.diff(batch.query_starts), 0)
-
-
-def expand_counts(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Counts [2, 1] give owners [0, 0, 1, ...], indices within the owner [0, 1, 0, ...] and the total 3."""
-    ends = jnp.cumsum(counts)
-    items = jnp.arange(size)
-    # No loop, so that XLA merges the copies of this that the layers of one step make.
-    owners = jnp.searchsorted(ends, items, side="right", method="compare_all")
-    owners = jnp.minimum(owners, len(counts) - 1)
-    return owners, items - (ends - counts)[owners], ends[-1]
 
 
 def token_slots(

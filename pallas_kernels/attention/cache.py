@@ -4,33 +4,21 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels.attention.backends import Buffers, load_backend, resolve_backend
+from pagejax.pallas_kernels.attention.backends import StoredKV, load_backend, resolve_backend
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class KVCache:
+class KVCache(StoredKV):
     """A pytree of buffers in the layout of its backend. Every buffer has the page as its first axis.
 
     The static fields describe one shard, which is what `paged_attention` sees under `jax.shard_map`.
     """
-
-    buffers: Buffers
-    backend: str = dataclasses.field(metadata={"static": True})
-    page_size: int = dataclasses.field(metadata={"static": True})
-    num_kv_heads: int = dataclasses.field(metadata={"static": True})
-    head_dim: int = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-
-    @property
-    def num_pages(self) -> int:
-        return self.buffers[0].shape[0]
 
     def partition_spec(self, page_axis: str | None, head_axis: str | None) -> PartitionSpec:
         """The spec of every buffer when pages and KV heads are sharded over these mesh axes."""

@@ -1,12 +1,11 @@
 """The C++ kernels as JAX functions on one device, and which calls they serve."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.pallas_kernels.attention.batch import PagedBatch
-from pagejax.pallas_kernels.attention.cache import KVCache
-from pagejax.pallas_kernels.attention.options import AttentionOptions, BlockSizes
 from pagejax.pallas_kernels.cpu.build import is_enabled
 
 # The widest vector, and a tile of linear.h: the kernels have no loop for a remainder.
@@ -33,22 +32,29 @@ linear.defjvps(
 )
 
 
-def serves_attention(cache: KVCache, options: AttentionOptions) -> bool:
-    """Block sizes are those of XLA's loops, so a caller who sets one gets the loops."""
-    return cache.head_dim % _LANES == 0 and options.block_sizes == BlockSizes() and is_enabled()
+def serves_attention(head_dim: int) -> bool:
+    return head_dim % _LANES == 0 and is_enabled()
 
 
-def attention(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
-    """Attends float32 queries, which are already scaled, to a cache that already holds their K and V."""
+def attention(
+    q: jax.Array,
+    batch: Sequence[jax.Array],  # the page table, KV lengths, query starts and number of sequences
+    buffers: Sequence[jax.Array],
+    *,
+    page_size: int,
+    sliding_window: int | None,
+    soft_cap: float | None,
+) -> jax.Array:
+    """Attends float32 queries, which are already scaled, to buffers that already hold their K and V."""
     return _call(
         "pagejax_attention",
         q.shape,
         q,
         *batch,
-        *cache.buffers,
-        page_size=np.int64(cache.page_size),
-        sliding_window=np.int64(options.sliding_window or 2**31),
-        soft_cap=np.float32(options.soft_cap or 0),
+        *buffers,
+        page_size=np.int64(page_size),
+        sliding_window=np.int64(sliding_window or 2**31),
+        soft_cap=np.float32(soft_cap or 0),
     )
 
 

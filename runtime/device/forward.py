@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 from pagejax.models import CausalLM
 from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
 from pagejax.pallas_kernels.attention.backends import Buffers
-from pagejax.pallas_kernels.attention.batch import expand_counts, query_lens
+from pagejax.pallas_kernels.attention.batch import query_lens
+from pagejax.pallas_kernels.ragged import expand_counts
 from pagejax.runtime.device import sampler
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 

@@ -18,9 +18,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pagejax.pallas_kernels.attention.backends import Buffers
-from pagejax.pallas_kernels.attention.batch import PagedBatch, expand_counts, query_lens
-from pagejax.pallas_kernels.attention.cache import KVCache
+from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
+from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.attention.tpu.blocks import BlockMover, Ref
@@ -33,6 +32,7 @@ from pagejax.pallas_kernels.attention.tpu.tiling import (
     choose_tiling,
     round_up,
 )
+from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 3
 
@@ -58,7 +58,7 @@ def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     return values, _pad_lanes(scales.swapaxes(2, 3).reshape(*shape[:2], 1, -1))
 
 
-def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
+def unpack(cache: StoredKV) -> tuple[jax.Array, jax.Array]:
     num_pages, num_strips, strip, _ = cache.buffers[0].shape
     shape = (num_pages, cache.page_size, cache.num_kv_heads)
     heads = cache.buffers[0].reshape(*shape, -1)
@@ -71,7 +71,7 @@ def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, Buffers]:
     """The write is fused, so a page that one sequence writes in a call must not be read by another in it."""
     _refuse_float16(q.dtype)
@@ -100,7 +100,7 @@ def attend(
 def _call_kernel(
     q: jax.Array,  # [kv_heads, tokens * group, lanes]
     new: Buffers,  # [strips, strip, lanes]
-    cache: KVCache,
+    cache: StoredKV,
     batch: PagedBatch,
     tiling: Tiling,
     options: AttentionOptions,
@@ -195,7 +195,7 @@ def _segments(batch: PagedBatch, num_tiles: int, tile_size: int) -> Segments:
 
 
 def _cost_estimate(
-    q: jax.Array, new: Buffers, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+    q: jax.Array, new: Buffers, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
 ) -> pl.CostEstimate:
     """For XLA's scheduler, which cannot know the lengths: sequences that share the whole cache evenly."""
     max_seqs, max_pages = batch.page_table.shape

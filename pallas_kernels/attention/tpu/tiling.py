@@ -5,7 +5,7 @@ import dataclasses
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from pagejax.pallas_kernels.attention.cache import KVCache
+from pagejax.pallas_kernels.attention.backends import StoredKV
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 
 LANES = 128
@@ -60,7 +60,7 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def choose_tiling(q: jax.Array, cache: KVCache, max_context: int, options: AttentionOptions) -> Tiling:
+def choose_tiling(q: jax.Array, cache: StoredKV, max_context: int, options: AttentionOptions) -> Tiling:
     """The caller's block sizes where given, else the chip's targets; both rounded to what it can tile."""
     generation = pltpu.get_tpu_info().generation if pltpu.is_tpu_device() else 0
     targets, hints = _TARGETS.get(generation, _Targets()), options.block_sizes

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.pallas_kernels.attention.backends import Buffers
+from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
-from pagejax.pallas_kernels.attention.cache import KVCache
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.attention.triton.kernel import attend_tiles
@@ -49,7 +48,7 @@ def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     return tuple(jnp.swapaxes(x, 1, 2) for x in _stored_form(k, v, dtype))
 
 
-def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
+def unpack(cache: StoredKV) -> tuple[jax.Array, jax.Array]:
     k, v, *scales = (jnp.swapaxes(buffer, 1, 2) for buffer in cache.buffers)
     return (dequantize(k, scales[0]), dequantize(v, scales[1])) if scales else (k, v)
 
@@ -58,7 +57,7 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    cache: KVCache,
+    cache: StoredKV,
     batch: PagedBatch,
     options: AttentionOptions,
     table_entry: TableEntry | None = None,

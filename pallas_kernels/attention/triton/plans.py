@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pagejax.pallas_kernels.attention.batch import PagedBatch, expand_counts, query_lens
+from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.triton.tiles import Tile, window_start
 from pagejax.pallas_kernels.attention.triton.tuning import Tiling
+from pagejax.pallas_kernels.ragged import expand_counts
 
 NOT_SPLIT = -1
 

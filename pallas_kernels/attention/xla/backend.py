@@ -16,10 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pagejax.pallas_kernels.attention.backends import Buffers
-from pagejax.pallas_kernels.attention.batch import PagedBatch, expand_counts, query_lens, token_slots
-from pagejax.pallas_kernels.attention.cache import KVCache
-from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
+from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens, token_slots
+from pagejax.pallas_kernels.attention.options import AttentionOptions, BlockSizes
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.cpu import calls as cpu
 from pagejax.pallas_kernels.cpu.xla_ops import (
@@ -31,6 +30,7 @@ from pagejax.pallas_kernels.cpu.xla_ops import (
     short_sum,
     take,
 )
+from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 1
 
@@ -53,18 +53,19 @@ def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     return tuple(x.swapaxes(1, 2).reshape(len(x), -1, *x.shape[3:]) for x in _to_stored(k, v, dtype))
 
 
-def unpack(cache: KVCache) -> tuple[jax.Array, jax.Array]:
+def unpack(cache: StoredKV) -> tuple[jax.Array, jax.Array]:
     by_head = (x.reshape(len(x), -1, cache.page_size, *x.shape[2:]) for x in cache.buffers)
     return _from_stored(tuple(x.swapaxes(1, 2) for x in by_head), cache.dtype)
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, Buffers]:
     # Or whatever made them, such as a rotary embedding, is computed again inside every gather.
     queries, k, v = map(materialized, (q.astype(jnp.float32) * options.scale, k, v))
     cache = _write(k, v, cache, batch)
-    if jax.default_backend() == "cpu" and cpu.serves_attention(cache, options):
+    wants_loops = options.block_sizes != BlockSizes()  # block sizes are those of the loops
+    if jax.default_backend() == "cpu" and not wants_loops and cpu.serves_attention(cache.head_dim):
         out = _attend_in_kernel(queries, cache, batch, options)
     else:
         out = _attend_in_loops(queries, cache, batch, options)
@@ -73,9 +74,15 @@ def attend(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _attend_in_kernel(
-    q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions
+    q: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
 ) -> jax.Array:
-    in_kernel, in_loops = (functools.partial(f, options=options) for f in (cpu.attention, _attend_in_loops))
+    def in_kernel(q: jax.Array, cache: StoredKV, batch: PagedBatch) -> jax.Array:
+        window, cap = options.sliding_window, options.soft_cap
+        return cpu.attention(
+            q, batch, cache.buffers, page_size=cache.page_size, sliding_window=window, soft_cap=cap
+        )
+
+    in_loops = functools.partial(_attend_in_loops, options=options)
     # A CPU host may be compiling for another device.
     out: jax.Array = lax.platform_dependent(q, cache, batch, cpu=in_kernel, default=in_loops)
     return out
@@ -86,7 +93,9 @@ _attend_in_kernel.defjvp(
 )
 
 
-def _attend_in_loops(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
+def _attend_in_loops(
+    q: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
+) -> jax.Array:
     out = _attend_decodes(q, cache, batch, options)
     return out if len(q) == 1 or options.decode_only else _attend_prefills(q, cache, batch, options, out)
 
@@ -107,7 +116,7 @@ def _from_stored(buffers: Buffers, dtype: np.dtype) -> tuple[jax.Array, jax.Arra
     return k.view(dtype), v.view(dtype)
 
 
-def _write(k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> KVCache:
+def _write(k: jax.Array, v: jax.Array, cache: StoredKV, batch: PagedBatch) -> StoredKV:
     pages, offsets = token_slots(batch, len(k), cache.num_pages, cache.page_size)
     heads = pages[:, None] * cache.num_kv_heads + jnp.arange(cache.num_kv_heads)
     rows = heads * cache.page_size + offsets[:, None]
@@ -120,7 +129,7 @@ def _write(k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> KVC
     return dataclasses.replace(cache, buffers=buffers)
 
 
-def _read(cache: KVCache, pages: jax.Array, heads: np.ndarray) -> tuple[jax.Array, jax.Array]:
+def _read(cache: StoredKV, pages: jax.Array, heads: np.ndarray) -> tuple[jax.Array, jax.Array]:
     """K and V of each (page, head) in float32: [pairs, page_size, head_dim]. Junk pages are clamped."""
     pairs = materialized((pages * cache.num_kv_heads + heads).ravel())
     stored = tuple(take(x.reshape(-1, cache.page_size, *x.shape[2:]), pairs) for x in cache.buffers)
@@ -128,7 +137,7 @@ def _read(cache: KVCache, pages: jax.Array, heads: np.ndarray) -> tuple[jax.Arra
     return k.astype(jnp.float32), v.astype(jnp.float32)
 
 
-def _attend_decodes(q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
+def _attend_decodes(q: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions) -> jax.Array:
     """Attends the sequences with one new token, each in a lane of its own. Other tokens get zeros."""
     num_tokens, num_heads, head_dim = q.shape
     page_size, num_lanes = cache.page_size, min(num_tokens, len(batch.kv_lens))
@@ -170,7 +179,7 @@ def _attend_decodes(q: jax.Array, cache: KVCache, batch: PagedBatch, options: At
 
 
 def _attend_prefills(
-    q: jax.Array, cache: KVCache, batch: PagedBatch, options: AttentionOptions, out: jax.Array
+    q: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions, out: jax.Array
 ) -> jax.Array:
     """Fills in `out` for the sequences with several new tokens, one tile of queries at a time."""
     num_tokens, num_heads, head_dim = q.shape

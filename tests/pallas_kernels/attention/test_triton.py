@@ -16,6 +16,7 @@ from pagejax.pallas_kernels import (
 )
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.triton import plans as triton_plans
+from pagejax.pallas_kernels.attention.triton import tuning
 from pagejax.pallas_kernels.attention.triton.tiles import Tile
 from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH, Shape, Tiling, choose_tilings
 from tests.pallas_kernels.attention.cases import ON_CPU, SCENARIOS, TESTED_BACKENDS, check, make_problem, run
@@ -69,7 +70,7 @@ def test_more_splits_than_one_merge_step_takes():
 def test_pages_behind_the_window_are_never_read():
     problem = make_problem([(8, 260), (30, 290), (1, 400)], **LONG)
     settings = {"block_sizes": SMALLEST, "sliding_window": 150}
-    expected = run("triton", problem, **settings).out
+    expected = check("triton", problem, **settings).out
     for seq, num_dead_pages in enumerate([6, 6, 15]):
         pages = problem.batch.page_table[seq, :num_dead_pages]
         problem.k_pages[pages] = problem.v_pages[pages] = np.nan
@@ -114,23 +115,31 @@ def test_prefill_tiles_stop_at_the_diagonal_and_start_at_the_window():
     assert spans == [(33, 8, 23, 100), (17, 16, 7, 92), (1, 16, 0, 76)]
 
 
-def test_each_table_entry_is_chosen_for_its_device_and_shape():
-    def tilings_on(kind, shape):
-        device = jax.sharding.AbstractDevice(kind, None, "gpu")
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-            return choose_tilings(shape, BlockSizes(), decode_only=True)
+def tilings_on(kind, shape):
+    device = jax.sharding.AbstractDevice(kind, None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        return choose_tilings(shape, BlockSizes(), decode_only=True)
 
+
+def test_each_table_entry_is_chosen_for_its_device_and_shape(monkeypatch):
     shapes = [
         dataclasses.replace(LLAMA, head_dim=d, cache_dtype=t)
         for d in (64, 128)
         for t in (BF16, np.dtype("int8"))
     ]
-    for kind, entries in json.loads(TABLE_PATH.read_text()).items():
+    table = json.loads(TABLE_PATH.read_text())
+    for kind, first in (("one card", 1000), ("a second card", 2000)):  # the shipped table may be empty
+        table[kind] = {
+            shape.key: {"decode": {"kv_tokens": 32, "num_warps": 2, "num_stages": 5, "programs": first + i}}
+            for i, shape in enumerate(shapes[:3])
+        }
+    monkeypatch.setattr(tuning, "_table", lambda: table)
+    assert [tilings_on("a second card", shape)[0].programs for shape in shapes] == [2000, 2001, 2002, 512]
+    for kind, entries in table.items():
         assert set(entries) <= {shape.key for shape in shapes}
         for shape in shapes:
-            assert tilings_on(kind, shape) == choose_tilings(
-                shape, BlockSizes(), True, entries.get(shape.key, {})
-            )
+            entry = entries.get(shape.key, {})
+            assert tilings_on(kind, shape) == choose_tilings(shape, BlockSizes(), True, entry)
     assert tilings_on("another card", LLAMA) == choose_tilings(LLAMA, BlockSizes(), True, {})
 
 

@@ -133,7 +133,7 @@ def test_kernel_reads_every_float16():
 
 def test_kernel_attention_is_independent_of_the_chunk():
     chunk = make_problem([(40, 150)], max_pages=10)
-    result = run("xla", chunk, sliding_window=100)
+    result = check("xla", chunk, sliding_window=100)
     last = chunk._replace(
         **{name: np.roll(getattr(chunk, name), -39, axis=0) for name in "qkv"},
         k_pages=result.k_pages,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
+from pagejax.pallas_kernels.matmul.grouped import grouped_matmul, reference
 
 # Empty groups, one group with every row, groups taller than a tile, and rows that belong to no group.
 GROUPINGS = [[0, 0, 0, 90, 0, 0], [15] * 6, [1, 0, 33, 2, 0, 40], [0, 1, 0, 0, 0, 0], [0] * 6]
@@ -18,9 +18,7 @@ def test_each_row_meets_its_own_groups_matrix(platform):
     multiply = jax.jit(functools.partial(grouped_matmul, platform=platform, interpret=not on_gpu))
     for sizes in GROUPINGS:
         live = sum(sizes)
-        expected = np.einsum(
-            "ri,rio->ro", x[:live], weights[np.repeat(np.arange(6), sizes)], dtype=np.float64
-        )
+        expected = reference.multiply(x, weights, sizes)
         with_junk = np.where(np.arange(90)[:, None] < live, x, np.nan)
         with jax.default_matmul_precision("highest"):
             out = multiply(with_junk, weights, np.int32(sizes))
