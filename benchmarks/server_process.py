@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from prometheus_client.parser import text_string_to_metric_families
 
 import pagejax
+from pagejax.runtime.server.environment import API_KEY_VARIABLES
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ def wait_for(condition: Callable[[], T | None], seconds: float = 60, interval: f
 def child_environment(**variables: str) -> dict[str, str]:
     """Lets a child import this very pagejax, installed or not."""
     paths = [str(Path(pagejax.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {name: value for name, value in os.environ.items() if name != "PAGEJAX_API_KEY"}
+    environment = {name: value for name, value in os.environ.items() if name not in API_KEY_VARIABLES}
     return {**environment, "PYTHONPATH": os.pathsep.join(paths), **variables}
 
 

@@ -11,7 +11,8 @@ import sys
 from absl import flags
 
 from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
-from pagejax.runtime.server.options import API_KEY_VARIABLE, ServerOptions
+from pagejax.runtime.server.environment import API_KEY_VARIABLES, guarded
+from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.text.tool_calls import TOOL_FORMATS
 
 
@@ -25,7 +26,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "api_key",
         None,
-        f"Guards all but /health and /metrics. Default: ${API_KEY_VARIABLE}.",
+        f"Guards all but /health and /metrics. Default: ${', or else $'.join(API_KEY_VARIABLES)}.",
         flag_values=flag_values,
     )
     flags.DEFINE_enum(
@@ -49,20 +50,18 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     options = engine_options(flag_values, args)
-    if is_follower(options):
-        start_engine(options)  # a follower serves no HTTP, and never returns from this
-    api_key = os.environ.get(API_KEY_VARIABLE) if flag_values.api_key is None else flag_values.api_key
-    if api_key == "":
-        raise ValueError(f"The API key is empty. Give one, or leave out --api_key and ${API_KEY_VARIABLE}.")
     server_options = ServerOptions(
         model_names=tuple(flag_values.served_model_name) or (options.model,),
-        api_key=api_key,
+        api_key=flag_values.api_key,
         max_waiting_requests=flag_values.max_waiting_requests,
         max_request_bytes=flag_values.max_request_bytes,
         tool_call_parser=flag_values.tool_call_parser,
         log_interval_seconds=flag_values.log_interval_seconds,
         shutdown_timeout_seconds=flag_values.shutdown_timeout_seconds,
     )
+    server_options = guarded(server_options, os.environ, is_multi_process=options.is_multi_process)
+    if is_follower(options):
+        start_engine(options)  # a follower serves no HTTP, and never returns from this
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, there is nothing to drain
     with _listen(flag_values.host, flag_values.port) as listener:
         from pagejax.runtime.server.lifecycle import serve  # late, so that --help need not wait for FastAPI

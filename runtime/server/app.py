@@ -73,7 +73,8 @@ class App:
         api.get("/v1/models/{name:path}")(self._model)
         api.post("/tokenize")(self._tokenize)
         api.post("/detokenize")(self._detokenize)
-        api.post("/reset_prefix_cache")(self._reset_prefix_cache)
+        if options.allow_cache_reset:
+            api.post("/reset_prefix_cache")(self._reset_prefix_cache)
         api.get("/version")(self._version)
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)
@@ -82,7 +83,7 @@ class App:
         options, tokenizer = self._options, llm.engine.tokenizer
         template = (tokenizer.chat_template if tokenizer else None) or ""
         tool_format = TOOL_FORMATS.get(options.tool_call_parser) or detect_tool_format(template)
-        model = ServedModel(llm.engine, options.model_names, tool_format, options.max_waiting_requests)
+        model = ServedModel(llm.engine, options, tool_format)
         self._backend = _Backend(llm, model, Metrics(llm, options.model_names[0]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

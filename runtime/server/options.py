@@ -8,9 +8,13 @@ API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: tuple[str, ...]  # requests may use any; answers carry the first
-    api_key: str | None = None
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    allow_cache_reset: bool = True
     max_waiting_requests: int = 4096
     max_request_bytes: int = 4 * 2**20
+    max_n: int = 128
+    max_prompts: int = 1024
+    max_stop_strings: int = 32
     tool_call_parser: str = "auto"
     log_interval_seconds: float = 5.0
     shutdown_timeout_seconds: float = 30.0

@@ -51,7 +51,7 @@ def start_server(checkpoint, compilation_cache):
 @pytest.fixture(scope="session")
 def server(start_server):
     flags = ("--served_model_name=tiny,alias", "--log_interval_seconds=0.5")
-    with start_server(*flags, env={"PAGEJAX_API_KEY": API_KEY}) as server:
+    with start_server(*flags, env={"VLLM_API_KEY": f"{API_KEY}\n"}) as server:
         yield server
         # Whatever the tests have sent, none of it may have made the server compile or stumble.
         serving = server.log.partition("Serving tiny")[2]

@@ -14,6 +14,7 @@ from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.server.errors import ApiError
 from pagejax.runtime.server.openai.logprobs import LogprobsWriter
 from pagejax.runtime.server.openai.schemas import GenerationRequest, ModelRequest
+from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.text.tool_calls import ToolFormat
 from pagejax.runtime.values.outputs import CompletionOutput, RequestOutput, count_tokens
@@ -32,9 +33,12 @@ _SAMPLING_FIELDS = [
 @dataclasses.dataclass(frozen=True)
 class ServedModel:
     engine: Engine
-    names: tuple[str, ...]
+    options: ServerOptions
     tool_format: ToolFormat | None
-    max_sequences: int  # of one request: more than the queue holds might get a 429 for ever
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.options.model_names
 
     def check_name(self, body: ModelRequest) -> None:
         if body.model and body.model not in self.names:
@@ -67,8 +71,9 @@ class Answer(abc.ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: ServedModel, body: GenerationRequest) -> None:
+    def __init__(self, model: ServedModel, body: GenerationRequest, num_prompts: int = 1) -> None:
         model.check_name(body)
+        _check_counts(body, num_prompts, model.options)
         if body.stream_options is not None and not body.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
         if body.prompt_logprobs is not None and body.stream:
@@ -119,12 +124,6 @@ class Answer(abc.ABC):
     ) -> None:
         """`sampling` overrides the body's fields. `renamed` has the body's names for the engine's fields."""
         body, engine = self.body, self.model.engine
-        if len(prompts) * body.n > self.model.max_sequences:
-            raise InvalidRequestError(
-                f"n times the number of prompts is {len(prompts) * body.n}, but --max_waiting_requests is "
-                f"{self.model.max_sequences}. Split the request.",
-                "n" if body.n > 1 else "prompt",
-            )
         given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         if body.response_format is not None and body.structured_outputs is None:
             renamed = {"structured_outputs": "response_format", **renamed}
@@ -209,3 +208,19 @@ class Answer(abc.ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
         }
+
+
+def _check_counts(body: GenerationRequest, num_prompts: int, options: ServerOptions) -> None:
+    for field, count, limit, unit in (
+        ("n", body.n, options.max_n, "samples"),
+        ("prompt", num_prompts, options.max_prompts, "prompts"),
+        ("stop", len(body.stop), options.max_stop_strings, "stop strings"),
+    ):
+        if count > limit:
+            raise InvalidRequestError(f"{field}: a request takes at most {limit} {unit}, got {count}.", field)
+    if num_prompts * body.n > options.max_waiting_requests:  # it might get a 429 for ever
+        raise InvalidRequestError(
+            f"n times the number of prompts is {num_prompts * body.n}, but --max_waiting_requests is "
+            f"{options.max_waiting_requests}. Split the request.",
+            "n" if body.n > 1 else "prompt",
+        )

@@ -15,7 +15,7 @@ class CompletionAnswer(Answer):
     body: CompletionRequest
 
     def __init__(self, model: ServedModel, body: CompletionRequest) -> None:
-        super().__init__(model, body)
+        super().__init__(model, body, len(body.prompt))
         if body.best_of not in (None, body.n):
             raise InvalidRequestError("best_of is not supported unless it equals n; leave it out.", "best_of")
         sampling: Json = {

@@ -12,9 +12,6 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from pagejax.runtime.text.tool_use import NAME_PATTERN
 from pagejax.runtime.values.sampling_params import MAX_LOGPROBS
 
-MAX_N = 128
-MAX_PROMPTS = 1024
-MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_TOKEN_LIST = 1024  # entries of logit_bias and of stop_token_ids
 MAX_TOOLS = 128
@@ -61,8 +58,6 @@ def _as_prompts(value: Any) -> list[str] | list[list[int]]:
         all(isinstance(prompt, str) for prompt in prompts) or all(map(is_ids, prompts))
     ):
         raise ValueError("give a string, a list of token ids, or a list of either")
-    if len(prompts) > MAX_PROMPTS:
-        raise ValueError(f"a request takes at most {MAX_PROMPTS} prompts, got {len(prompts)}")
     return prompts
 
 
@@ -134,7 +129,7 @@ class GenerationRequest(ModelRequest):
 
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: int = Field(1, ge=1, le=MAX_N)
+    n: int = Field(1, ge=1)
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -146,11 +141,7 @@ class GenerationRequest(ModelRequest):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, Any], PlainValidator(_as_bias)] | None = None
-    stop: Annotated[
-        Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
-        BeforeValidator(_as_list),
-    ] = []
+    stop: Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)] = []
     stop_token_ids: Items[int] | None = Field(None, max_length=MAX_TOKEN_LIST)
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None

@@ -1,0 +1,58 @@
+"""The environment variables that guard a server: ours, and those that a deployment of vLLM brings along."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pagejax.runtime.server.options import API_KEY_VARIABLE, ServerOptions
+
+_logger = logging.getLogger(__name__)
+
+API_KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")  # the first that is set counts
+_LIMITS = {
+    "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": "max_request_bytes",
+    "VLLM_MAX_N_SEQUENCES": "max_n",
+    "VLLM_MAX_COMPLETION_PROMPTS": "max_prompts",
+    "VLLM_MAX_STOP_STRINGS": "max_stop_strings",
+}
+
+
+def guarded(options: ServerOptions, environ: Mapping[str, str], *, is_multi_process: bool) -> ServerOptions:
+    """`options` under the environment's guards. One that cannot be honoured raises a ValueError."""
+    if is_multi_process and environ.get("VLLM_HOST_IP"):
+        raise ValueError(
+            "$VLLM_HOST_IP is set, but pagejax cannot keep the traffic between its processes to one address. "
+            "Isolate their network, and unset it."
+        )
+    changes: dict[str, Any] = {"api_key": api_key(options.api_key, environ)}
+    for variable, name in _LIMITS.items():
+        if environ.get(variable):
+            changes[name] = min(getattr(options, name), _number(variable, environ, least=1))
+    if environ.get("VLLM_SERVER_DEV_MODE") and not _number("VLLM_SERVER_DEV_MODE", environ, least=0):
+        changes["allow_cache_reset"] = False
+    return dataclasses.replace(options, **changes)
+
+
+def api_key(flag: str | None, environ: Mapping[str, str]) -> str | None:
+    """The key of `--api_key`, or else of the first of `API_KEY_VARIABLES` that is set."""
+    sources = {"--api_key": flag} | {f"${name}": environ.get(name) for name in API_KEY_VARIABLES}
+    # A secret's file often ends in a newline, which no header can carry.
+    keys = {source: key.strip() for source, key in sources.items() if key is not None}
+    if not keys:
+        return None
+    source, key = next(iter(keys.items()))
+    if not key:
+        raise ValueError(f"The API key in {source} is empty. Give one, or leave out {source}.")
+    if not key.isprintable():
+        raise ValueError(f"The API key in {source} holds a line break or another unprintable character.")
+    if others := [other for other in keys if keys[other] not in ("", key)]:
+        _logger.warning("The API key is that of %s, and not that of %s.", source, " or ".join(others))
+    return key
+
+
+def _number(variable: str, environ: Mapping[str, str], least: int) -> int:
+    text = environ[variable].strip()
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(f"${variable} must be a whole number from {least} up, got {text!r:.40}.")
+    return int(text)
