@@ -1,22 +1,34 @@
-"""Finds a model's files: in a folder, in the Hugging Face cache, or else on the hub."""
+"""Finds a model's files: in a folder, in the Hugging Face cache, or else on the hub.
+
+Files are asked for by name, because a mirror may serve them without being able to list a revision.
+"""
 
 import contextlib
+import fnmatch
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pagejax.models.loading.safetensors_files import INDEX_FILE, weight_files
+from pagejax.models.loading.safetensors_files import INDEX_FILE, SINGLE_FILE, weight_files
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 GENERATION_FILE = "generation_config.json"
-TOKENIZER_FILES = (
-    *_VOCABULARY_FILES,
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_TOKENIZER_NAMES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
 )
+TOKENIZER_FILES = (*_TOKENIZER_NAMES, _NAMED_TEMPLATES)
+_OPTIONAL_FILES = (GENERATION_FILE, *_TOKENIZER_NAMES)
+
+_logger = logging.getLogger(__name__)
 
 
 def find_folder(model: str) -> tuple[Path, bool]:
@@ -33,39 +45,107 @@ def find_folder(model: str) -> tuple[Path, bool]:
 
     import huggingface_hub
 
-    patterns = ["config.json", INDEX_FILE, GENERATION_FILE, *TOKENIZER_FILES]
     with contextlib.suppress(OSError, ValueError):
-        folder = Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=patterns, local_files_only=True)
-        )
-        # Another library may have cached the tokenizer alone.
-        needed = (["config.json"], _VOCABULARY_FILES, [INDEX_FILE, "model.safetensors"])
-        if all(any((folder / name).exists() for name in names) for names in needed):
-            return folder, True
-    try:
-        return _download(model, patterns), True
-    except ValueError:
-        # Offline, a cache that another library filled may lack only files that do not matter.
-        with contextlib.suppress(ValueError):
-            if isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
-                return Path(config).parent, True
-        raise
+        if isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
+            snapshot = _Snapshot(model, Path(config).parent)
+            if not snapshot.lacking_side_files():
+                return snapshot.folder, True
+    # This fixes the revision. Without a connection, it is the cached one.
+    snapshot = _Snapshot(model, _download(model, "config.json").parent)
+    snapshot.fetch_side_files()
+    return snapshot.folder, True
 
 
 def download_weights(model: str, folder: Path) -> None:
     """Completes a snapshot from `find_folder` with the weights of the same revision."""
-    if missing := [str(path.relative_to(folder)) for path in weight_files(folder) if not path.exists()]:
-        _download(model, missing, revision=folder.name)
+    if all(path.exists() for path in weight_files(folder)):
+        return
+    snapshot = _Snapshot(model, folder)
+    for name in (SINGLE_FILE, INDEX_FILE):
+        snapshot.fetch_if_published(snapshot.lacking(name))
+        if (folder / name).exists():
+            break
+    missing = [path.relative_to(folder).as_posix() for path in weight_files(folder) if not path.exists()]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(snapshot.fetch, snapshot.lacking(*missing)))
 
 
-def _download(model: str, patterns: list[str], revision: str | None = None) -> Path:
+class _Snapshot:
+    """One revision of a model in the cache, and what is known of the files that it lacks."""
+
+    def __init__(self, model: str, folder: Path) -> None:
+        import huggingface_hub
+
+        self.model, self.folder, self.revision = model, folder, folder.name
+        self._absent = folder.parents[1] / ".no_exist" / self.revision  # the cache's own record of a 404
+        self._published: set[str] | None = None
+        with contextlib.suppress(Exception):  # only `snapshot_download` leaves a listing, in newer clients
+            listing = huggingface_hub.get_cached_repo_tree(model, revision=self.revision)
+            self._published = {file.path for file in listing}
+
+    def lacking(self, *names: str) -> list[str]:
+        """Those that are not cached, and that the revision has or may have."""
+        return [
+            name
+            for name in names
+            if not (self.folder / name).exists()
+            and (not (self._absent / name).exists() if self._published is None else name in self._published)
+        ]
+
+    def lacking_side_files(self) -> list[str]:
+        return self.lacking(*fnmatch.filter(self._published or (), _NAMED_TEMPLATES), *_OPTIONAL_FILES)
+
+    def fetch_side_files(self) -> None:
+        import huggingface_hub
+
+        listing: list[str] = []
+        with contextlib.suppress(Exception):  # nothing else gives the names of further templates
+            listing = huggingface_hub.HfApi().list_repo_files(self.model, revision=self.revision)
+        for name in self.lacking(*fnmatch.filter(listing, _NAMED_TEMPLATES)):
+            self.fetch(name)
+        self.fetch_if_published(self.lacking_side_files())
+        # A cache that another program filled need not say what the revision lacks, and must work offline.
+        if unknown := self.lacking_side_files():
+            _logger.warning(
+                "The hub did not say whether %s has these files, which are not cached: %s. Going on without "
+                "them. If it has any, its chat template, tokenizer or stop tokens may be wrong: run once "
+                "with a connection.",
+                self.model,
+                ", ".join(unknown),
+            )
+
+    def fetch_if_published(self, names: list[str]) -> None:
+        """Fetches those that the revision has, and notes those that it has not. The rest stay `lacking`."""
+        import huggingface_hub
+
+        for name in names:
+            try:
+                if self._published is None:  # unlike a download, this does not retry for half a minute
+                    url = huggingface_hub.hf_hub_url(self.model, name, revision=self.revision)
+                    huggingface_hub.get_hf_file_metadata(url)
+            except huggingface_hub.errors.HfHubHTTPError as error:
+                if error.response.status_code == 404:  # a mirror's is bare, so the client does not note it
+                    with contextlib.suppress(OSError):  # the cache may be read-only
+                        self._absent.mkdir(parents=True, exist_ok=True)
+                        (self._absent / name).touch()
+            except Exception:  # no connection
+                return
+            else:
+                self.fetch(name)
+
+    def fetch(self, name: str) -> None:
+        _download(self.model, name, self.revision)
+
+
+def _download(model: str, name: str, revision: str | None = None) -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
     except Exception as error:  # the client lets its HTTP library's errors through, and those share no base
-        reason = " ".join(str(error).split()[:60])
+        reason = " ".join(str(error.__cause__ or error).split()[:60])
+        problem = f"{model!r} is only partly cached" if revision else f"{model!r} is no local folder"
         raise ValueError(
-            f"{model!r} is no local folder, and fetching it from the Hugging Face hub failed. Check the "
-            f"name and the connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
+            f"{problem}, and fetching its {name} from the Hugging Face hub failed. Check the name and the "
+            f"connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
         ) from error

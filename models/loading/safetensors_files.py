@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from pagejax.models.config import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 
 Index = tuple[slice, ...]  # one slice with explicit bounds for each dimension
 
@@ -71,8 +71,8 @@ class StoredTensor:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights. Others, such as consolidated.safetensors, are duplicates."""
-    if (folder / _SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / _SINGLE_FILE]
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [folder / SINGLE_FILE]
     names = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise ValueError(f"{folder / INDEX_FILE} has no weight_map from tensors to files. Download it again.")

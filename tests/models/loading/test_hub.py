@@ -1,0 +1,104 @@
+"""Hub ids, against a hub and against a mirror that can only serve files by name."""
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from pagejax.models import open_model
+from tests.models.loading.mock_hub import MODEL, running_hub
+from tests.models.loading.test_loading import split_into_two_files
+from tests.support.tiny import write_json, write_tiny_checkpoint
+
+TEMPLATE = "chat_template.jinja"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """What HF_ENDPOINT and HF_HUB_CACHE set when the client is imported."""
+    with running_hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = write_tiny_checkpoint(tmp_path / "model")
+    (folder / TEMPLATE).write_text("{{ messages[0].content }}")
+    return folder
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("is_mirror", [True, False])
+@pytest.mark.parametrize("sharded", [True, False])
+def test_an_empty_cache_is_filled_and_then_needs_no_request(hub, folder, is_mirror, sharded, caplog):
+    (folder / "tekken.json").write_text("{}")
+    if sharded:
+        split_into_two_files(folder)
+    if not is_mirror:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    hub.is_mirror = is_mirror
+    hub.publish(folder)
+    (folder / "consolidated.safetensors").unlink(missing_ok=True)
+    assert files(open_model(MODEL).folder) == files(folder)
+    hub.requests.clear()
+    open_model(MODEL)
+    assert (hub.requests, [r for r in caplog.records if r.name.startswith("pagejax")]) == ([], [])
+
+
+def test_all_files_come_from_one_revision(hub, folder, tmp_path):
+    hub.publish(folder)
+    newer = write_tiny_checkpoint(tmp_path / "newer", "qwen2")
+    hub.after_download = lambda name: hub.publish(newer)
+    assert files(open_model(MODEL).folder) == files(folder)
+
+
+def test_a_single_file_wins_over_a_stale_index(hub, folder):
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {"x": "gone.safetensors"}})
+    hub.publish(folder)
+    assert (open_model(MODEL).folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("arguments", [{"weights": False}, {"load_format": "dummy"}])
+def test_unneeded_weights_are_not_fetched(hub, folder, arguments):
+    hub.publish(folder)
+    open_model(MODEL, **arguments)
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+@pytest.mark.parametrize("name", [TEMPLATE, "generation_config.json", "model-1.safetensors"])
+def test_a_partial_download_is_named_offline_and_completed_online(hub, folder, name, monkeypatch):
+    hub.is_mirror = False
+    hub.publish(split_into_two_files(folder))
+    huggingface_hub.HfApi().snapshot_download(MODEL, ignore_patterns=name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match=f"partly cached.*{name}"):
+        open_model(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert (open_model(MODEL).folder / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_a_file_of_which_nothing_is_known_is_named_and_asked_for_again(hub, folder, caplog):
+    hub.publish(folder)
+    hub.statuses[TEMPLATE] = 403
+    open_model(MODEL)
+    assert f"not cached: {TEMPLATE}." in caplog.text
+    hub.statuses.clear()
+    assert files(open_model(MODEL).folder) == files(folder)
+
+
+def test_what_the_hub_lacks_is_named(hub, folder):
+    (folder / "model.safetensors").unlink()
+    hub.publish(folder)
+    with pytest.raises(ValueError, match=r"model\.safetensors is missing"):
+        open_model(MODEL)
+    with pytest.raises(ValueError, match=r"'owner/absent' is no local folder.*404"):
+        open_model("owner/absent")
