@@ -79,10 +79,13 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
             for index, (record, own) in enumerate(zip(records, params, strict=True))
         ]
         start = time.perf_counter() - engine.compile_seconds
-        if output is None and len(requests) == 1 == defaults.n:
-            _stream(engine, requests[0])
+        is_stream = output is None and len(requests) == 1 == defaults.n
+        errors: dict[int, object] = {}
+        outputs = _outputs(engine, requests, errors, use_tqdm=sys.stderr.isatty() and not is_stream)
+        if is_stream:
+            _stream(outputs)
         else:
-            _run_all(engine, requests, records, output)
+            _write_all((each for each in outputs if each.finished), records, output)
         seconds = time.perf_counter() - start - engine.compile_seconds
         num_tokens = engine.stats().num_generated_tokens
         print(
@@ -90,10 +93,8 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
             f"after {engine.compile_seconds:.1f} s of compiling",
             file=sys.stderr,
         )
-    for record, request in zip(records, requests, strict=True):
-        for sequence in request.sequences:
-            if sequence.finish_reason == "error":
-                raise ValueError(f"{record.where}: {sequence.stop_reason}")
+    if errors:
+        raise ValueError(f"{records[min(errors)].where}: {errors[min(errors)]}")
 
 
 @contextlib.contextmanager
@@ -140,33 +141,35 @@ def _prepare(
         return engine.prepare_request(name, prompt, params, **placement)
 
 
-def _outputs(engine: Engine, requests: list[PreparedRequest], use_tqdm: bool) -> Iterator[RequestOutput]:
-    """SIGTERM ends it between two steps, where the other hosts can be told."""
+def _outputs(
+    engine: Engine, requests: list[PreparedRequest], errors: dict[int, object], use_tqdm: bool
+) -> Iterator[RequestOutput]:
+    """Notes the causes in `errors`, by index. SIGTERM ends it between two steps."""
     from pagejax.runtime.llm import run_batch
 
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     for output in run_batch(engine, requests, use_tqdm):
+        for sample in output.outputs if output.finished else ():
+            if sample.finish_reason == "error":
+                errors.setdefault(int(output.request_id), sample.stop_reason)
         yield output
         if terminated.is_set():
             engine.close()
             sys.exit(128 + signal.SIGTERM)
 
 
-def _stream(engine: Engine, request: PreparedRequest) -> None:
+def _stream(outputs: Iterable[RequestOutput]) -> None:
     num_shown = 0
-    for output in _outputs(engine, [request], use_tqdm=False):
+    for output in outputs:
         print(output.outputs[0].text[num_shown:], end="", flush=True)
         num_shown = len(output.outputs[0].text)
     print()
 
 
-def _run_all(
-    engine: Engine, requests: list[PreparedRequest], records: list[PromptRecord], output: str | None
-) -> None:
+def _write_all(results: Iterable[RequestOutput], records: list[PromptRecord], output: str | None) -> None:
     from tqdm import tqdm
 
-    results = (each for each in _outputs(engine, requests, sys.stderr.isatty()) if each.finished)
     if output is None:
         for result in results:
             texts = "\n".join(sample.text for sample in result.outputs)
