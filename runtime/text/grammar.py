@@ -1,19 +1,26 @@
 """Structured output: llguidance says which tokens may come next, and the sampler masks the rest."""
 
+import functools
 import json
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import Literal
 
 import llguidance
-import llguidance.numpy
 import numpy as np
 
 from pagejax.errors import InvalidRequestError, check_text
+from pagejax.runtime.text.json_schema import check_size, enforceable, schema_text
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.sampling_params import StructuredOutputsParams
 
-MAX_GRAMMAR_CHARS = 100_000
 _FIELD = "structured_outputs"
+_CACHED_GRAMMARS = 256
+_Format = Literal["lark", "grammar", "regex", "choice", "json"]
+
+
+class GeneratedGrammar(str):
+    """Lark that pagejax wrote around schemas. The size limit is on each schema, and not on this text."""
 
 
 class Grammar:
@@ -27,11 +34,17 @@ class Grammar:
 
     def fill_mask(self, allowed: np.ndarray, row: int) -> None:
         """Sets one bit per token in `allowed[row]`, int32 [rows, vocab / 32]."""
-        llguidance.numpy.fill_next_token_bitmask(self._matcher, allowed, row)
+        # The mask is longer if the tokenizer has tokens that the model lacks.
+        allowed[row] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, allowed.shape[1])
 
     def advance(self, token: int) -> str | None:
         """Consumes a token. Returns the cause if the grammar has failed."""
         return self.error if not self._matcher.consume_token(token) else None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text so far satisfies the constraint, so that it may end here."""
+        return self._matcher.is_accepting()
 
     @property
     def error(self) -> str | None:
@@ -47,14 +60,11 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, sorted(eos_token_ids)
         self._lock = threading.Lock()
         self._vocabulary: llguidance.LLTokenizer | None = None
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # holds no lock on a miss
 
     def compile(self, constraint: StructuredOutputsParams) -> Grammar:
-        matcher = llguidance.LLMatcher(self.vocabulary(), _definition(constraint), log_level=0)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # some grammars prove too large only now
-        if matcher.is_error():
-            raise InvalidRequestError(f"{_FIELD} does not compile: {matcher.get_error()[:500]}", _FIELD)
-        return Grammar(matcher)
+        """A grammar of the caller's own, at its start. A recent constraint costs only a copy."""
+        return self._compiled(*_source(constraint), constraint.strict).copy()
 
     def vocabulary(self) -> llguidance.LLTokenizer:
         """The token trie, built on first use."""
@@ -65,7 +75,7 @@ class GrammarCompiler:
                 try:
                     self._vocabulary = llguidance.LLTokenizer(
                         self._tokenizer.backend.to_str(),
-                        n_vocab=self._vocab_size,
+                        n_vocab=max(self._vocab_size, self._tokenizer.num_ids),
                         eos_token=self._eos_token_ids,
                     )
                 except ValueError as error:
@@ -74,31 +84,46 @@ class GrammarCompiler:
                     ) from None
             return self._vocabulary
 
+    def _compile(self, kind: _Format, text: str, strict: bool) -> Grammar:
+        matcher = llguidance.LLMatcher(self.vocabulary(), _definition(kind, text, strict), log_level=0)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # some grammars prove too large only now
+        if matcher.is_error():
+            raise InvalidRequestError(f"{_FIELD} does not compile: {matcher.get_error()[:500]}", _FIELD)
+        return Grammar(matcher)
 
-def _definition(constraint: StructuredOutputsParams) -> str:
-    try:
-        if constraint.regex is not None:
-            return llguidance.grammar_from("regex", _bounded(constraint.regex))
-        if constraint.grammar is not None:
-            return llguidance.grammar_from("grammar", _bounded(constraint.grammar))
-        if (choice := constraint.choice) is not None:
-            if isinstance(choice, str) or not choice:
-                raise ValueError("choice must be a list of one or more strings")
-            options = [check_text(_FIELD, option) for option in choice]
-            return llguidance.grammar_from("choice", _bounded(json.dumps(options)))
-        schema = {"type": "object"} if constraint.json_object else constraint.json
-        text = json.dumps(dict(schema), allow_nan=False) if isinstance(schema, Mapping) else schema
-        # Unbounded whitespace lets a weak model pad for ever.
-        return llguidance.LLMatcher.grammar_from_json_schema(
-            _bounded(text),
-            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequestError(f"{_FIELD} is invalid: {str(error)[:500]}", _FIELD) from None
+
+def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:
+    """The constraint as text, if what the user wrote of it is within the limit."""
+    if isinstance(constraint.grammar, GeneratedGrammar):
+        return "lark", constraint.grammar
+    if constraint.grammar is not None:
+        return "grammar", _bounded(constraint.grammar)
+    if constraint.regex is not None:
+        return "regex", _bounded(constraint.regex)
+    if (choice := constraint.choice) is not None:
+        if isinstance(choice, str) or not isinstance(choice, Collection) or not len(choice):
+            raise InvalidRequestError(f"{_FIELD}: choice must be a list of one or more strings.", _FIELD)
+        options = [check_text(_FIELD, option) for option in choice]
+        check_size(sum(map(len, options)), _FIELD)
+        return "choice", json.dumps(list(dict.fromkeys(options)))
+    return "json", schema_text({"type": "object"} if constraint.json_object else constraint.json, _FIELD)
 
 
 def _bounded(text: object) -> str:
     checked = check_text(_FIELD, text)
-    if len(checked) > MAX_GRAMMAR_CHARS:
-        raise ValueError(f"it has {len(checked)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+    check_size(len(checked), _FIELD)
     return checked
+
+
+def _definition(kind: _Format, text: str, strict: bool) -> str:
+    try:
+        if kind == "json":
+            if not isinstance(schema := json.loads(text), dict):
+                raise ValueError("a schema must be a JSON object")
+            text = json.dumps(enforceable(schema, strict=strict, field=_FIELD))
+        return llguidance.grammar_from(kind, text)
+    except InvalidRequestError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{_FIELD} is invalid: {str(error)[:500]}", _FIELD) from None

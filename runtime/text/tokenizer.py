@@ -9,7 +9,10 @@ from typing import Any
 
 import tokenizers
 
-from pagejax.errors import InvalidRequestError, check_text
+from pagejax.errors import ContextLengthError, InvalidRequestError, check_text
+
+_CHUNK_CHARS = 32_768
+_BYTES_PER_TOKEN = 5  # a little more than ordinary text has
 
 # Keywords that would change what rendering does, or replace the template, rather than feed it.
 _RESERVED_TEMPLATE_KEYWORDS = frozenset(
@@ -66,9 +69,17 @@ class Tokenizer:
     def takes_tools(self) -> bool:
         return bool(re.search(r"\btools\b", self.chat_template or ""))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        texts = [check_text("prompt", text)]
-        return list(self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0].ids)
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, max_tokens: int | None = None
+    ) -> list[int]:
+        """Raises `ContextLengthError` past `max_tokens`, at about the cost of a text that just fits."""
+        check_text("prompt", text)
+        if max_tokens is not None and len(text.encode()) > max(_CHUNK_CHARS, max_tokens * _BYTES_PER_TOKEN):
+            self._refuse_if_far_too_long(text, max_tokens)
+        token_ids = list(self._encode(text, add_special_tokens).ids)
+        if max_tokens is not None and len(token_ids) > max_tokens:
+            raise ContextLengthError.over(max_tokens, f"the prompt has {len(token_ids)} tokens")
+        return token_ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -105,6 +116,11 @@ class Tokenizer:
         return check_text("messages", text)
 
     @functools.cached_property
+    def num_ids(self) -> int:
+        """One more than the highest id. A model's vocabulary may be larger or smaller."""
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @functools.cached_property
     def plain_texts(self) -> tuple[str, ...]:
         """What each token adds after any whole character, or "" if that depends on more than the token."""
         if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
@@ -114,6 +130,24 @@ class Tokenizer:
             for token_id in range(self.backend.get_vocab_size())
         )
         return tuple("" if "\ufffd" in text else text for text in texts)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def _refuse_if_far_too_long(self, text: str, max_tokens: int) -> None:
+        """Counts chunk by chunk, leaving out the tokens that the cuts may have made."""
+        swallows_blanks = any(t.lstrip or t.rstrip for t in self.backend.get_added_tokens_decoder().values())
+        at_least = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            chunk = text[start : start + _CHUNK_CHARS]
+            count = len(self._encode(chunk.strip() if swallows_blanks else chunk, False))
+            at_least += max(count - 2 * self._longest_token_bytes, 0)
+            if at_least > max_tokens:
+                raise ContextLengthError.over(max_tokens, f"the prompt has at least {at_least} tokens")
+
+    @functools.cached_property
+    def _longest_token_bytes(self) -> int:
+        return max(len(piece.encode()) for piece in self.backend.get_vocab())
 
     def _find_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""

@@ -11,7 +11,7 @@ MAX_LOGPROBS = 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """A constraint on the generated text. Give exactly one field.
+    """A constraint on the generated text. Give exactly one field, apart from `strict`.
 
     StructuredOutputsParams(choice=["yes", "no"])
     """
@@ -21,12 +21,15 @@ class StructuredOutputsParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark, in llguidance's dialect, or GBNF
+    strict: bool = False  # refuse a schema with a keyword that cannot be enforced, instead of relaxing it
 
     def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        check_bool("strict", self.strict)
+        kinds = {name: value for name, value in vars(self).items() if name != "strict"}
+        given = [name for name, value in kinds.items() if value is not None and value is not False]
         if len(given) != 1:
             raise InvalidRequestError(
-                f"structured_outputs takes exactly one of {', '.join(vars(self))}; got {given or 'none'}.",
+                f"structured_outputs takes exactly one of {', '.join(kinds)}; got {given or 'none'}.",
                 "structured_outputs",
             )
 

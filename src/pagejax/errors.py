@@ -14,6 +14,16 @@ class InvalidRequestError(ValueError):
         self.field = field
 
 
+class ContextLengthError(InvalidRequestError):
+    """A request that does not fit the context."""
+
+    @classmethod
+    def over(cls, limit: int, cause: str, field: str = "prompt") -> "ContextLengthError":
+        """`cause` reads like "the prompt has 9000 tokens". Clients know this error by its first words."""
+        start = f"This model's maximum context length is {limit} tokens"
+        return cls(f"{start}, but {cause}. Ask for less, or raise max_model_len.", field)
+
+
 def refuse(field: str, expected: str, value: object) -> NoReturn:
     raise InvalidRequestError(f"{field} must be {expected}, got {_brief(value)}.", field)
 
