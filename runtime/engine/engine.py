@@ -1,6 +1,7 @@
 """The step-level engine: schedule, pack, launch, commit."""
 
 import dataclasses
+import functools
 import logging
 import os
 import time
@@ -23,9 +24,10 @@ from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.engine.sample import Sequence as Sample
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import EngineStats, FinishReason, RequestOutput
-from pagejax.runtime.values.sampling_params import SamplingParams, defaults_from_generation_config
+from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Router, SchedulerConfig, StepPlan
 
 _logger = logging.getLogger(__name__)
@@ -74,7 +76,6 @@ class Engine:
             blueprint.num_pages,
             blueprint.page_size,
         )
-        self.generation_defaults = defaults_from_generation_config(blueprint.source.generation_config)
         self._router = Router(_scheduler_config(blueprint), self.num_ranks)
         self.tokenizer = (
             None if options.skip_tokenizer_init else Tokenizer(options.tokenizer or blueprint.source.folder)
@@ -96,6 +97,11 @@ class Engine:
         self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
         self._is_closed = False
         _logger.info("%s", blueprint.summary())
+
+    @functools.cached_property
+    def generation_defaults(self) -> dict[str, Any]:
+        """Lazy, so that a bad generation_config.json stops only those who apply it."""
+        return defaults_from_generation_config(self._blueprint.source.generation_config, self.max_model_len)
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
         """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""

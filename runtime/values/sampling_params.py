@@ -102,13 +102,6 @@ class SamplingParams:
                 raise InvalidRequestError(message, name)
 
 
-def defaults_from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `SamplingParams` keywords that a model's generation_config.json sets."""
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    defaults = {name: config[name] for name in names if config.get(name) is not None}
-    return defaults | {"temperature": 0.0} if config.get("do_sample") is False else defaults
-
-
 def _check_stop(field: str, value: object) -> tuple[str, ...]:
     strings = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     checked = tuple(check_text(field, string) for string in strings)
