@@ -103,8 +103,6 @@ class Intake:
 
     def warm_up(self) -> None:
         """Builds the tables of the vocabulary, which would otherwise stall requests on their first use."""
-        if self._tokenizer:
-            _ = self._tokenizer.plain_texts
         with contextlib.suppress(InvalidRequestError):  # a request that needs it is told why there is none
             self._grammars.vocabulary()
 

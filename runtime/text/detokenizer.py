@@ -1,79 +1,94 @@
-"""Turns a sequence's tokens into text as they come, and finds its stop strings."""
+"""Turns a sequence's tokens into text as they come, up to its first stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tokenizers.decoders import DecodeStream
-
+from pagejax.runtime.text.stop_strings import StopScanner
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.sampling_params import SamplingParams
 
-_CONTEXT_TOKENS = 6
+_LONGEST_PARTIAL = 3  # bytes of an unfinished character
+_NO_TEXTS: Mapping[int, str] = {}
 
 
 class Detokenizer:
-    """`text` only grows: part of a character, or what may be the start of a stop string, is held back."""
+    """`text` only grows: part of a character, or what may be the start of a stop string, is held back.
 
-    __slots__ = ("_backend", "_held", "_params", "_pending", "_plain_texts", "_stops", "_stream", "text")
+    The decode of the prompt, then `text`, is the decode of all the ids. A character that the prompt begins
+    and the answer completes belongs to `text`.
+    """
+
+    __slots__ = (
+        "_hidden_ids",
+        "_in_prompt",
+        "_includes_stop",
+        "_partial",
+        "_previous",
+        "_scanner",
+        "_texts",
+        "_tokenizer",
+        "text",
+    )
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self.text = ""
-        self._held = ""
-        self._pending: tuple[int, ...] = ()  # tokens that have given no text yet
-        self._backend, self._plain_texts = tokenizer.backend, tokenizer.plain_texts
-        self._params, self._stops = params, params.stop_strings
-        self._stream = self._stream_after(prompt_token_ids[-_CONTEXT_TOKENS:])
+        self._tokenizer = tokenizer
+        self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._scanner = StopScanner(params.stop_strings) if params.stop_strings else None
+        self._includes_stop = params.include_stop_str_in_output
+        self._texts = _NO_TEXTS  # the tokenizer's plain texts, while the text ends in a whole character
+        self._previous: int | None = None  # a token before the next, unless the text starts with that
+        tail = b""
+        for token_id in reversed(prompt_token_ids):
+            if token_id not in self._hidden_ids and (spelled := tokenizer.token_bytes(token_id)):
+                self._previous = self._previous if tail else token_id
+                if len(tail := spelled + tail) >= _LONGEST_PARTIAL:
+                    break
+        self._partial = tokenizer.text_of(tail[-_LONGEST_PARTIAL:])[1]  # the bytes of an unfinished character
+        self._in_prompt = tokenizer.text_of(self._partial, final=True)[0]  # how the prompt's text shows them
 
     def add(self, token_id: int, may_stop: bool) -> str | None:
         """Appends a token. Returns the stop string that it completes, if any."""
-        # Looking a token up is several times faster than the stream, which decodes its context again.
-        is_listed = not self._pending and token_id < len(self._plain_texts)
-        piece = (is_listed and self._plain_texts[token_id]) or self._step(token_id)
+        piece = self._texts.get(token_id)
         if piece is None:
-            return None
-        if self._stops:
+            if token_id in self._hidden_ids:
+                return self._release(
+                    self._tokenizer.token_bytes(token_id).decode(errors="replace"), may_stop, True
+                )
+            piece = self._spell(token_id)
+        if self._scanner:
             return self._release(piece, may_stop)
         self.text += piece
         return None
 
     def flush(self) -> str | None:
         """Ends the text with all that was held back. Returns a stop string that this reveals."""
-        stop = self._release(self._decode(self._pending), may_stop=True) if self._pending else None
-        self.text += self._held
-        self._held, self._pending = "", ()
+        stop = self._release(self._complete(b"", final=True), may_stop=True) if self._partial else None
+        if self._scanner:
+            self.text += self._scanner.held
+            self._scanner = None
         return stop
 
-    def _step(self, token_id: int) -> str | None:
-        self._pending += (token_id,)
-        try:
-            piece: str | None = self._stream.step(self._backend, token_id)
-        except Exception:  # tokenizers has no narrower type for an invalid byte that rewrites earlier text
-            piece, self._stream = self._decode(self._pending), self._stream_after(self._pending)
-        if piece is not None:
-            self._pending = ()
+    def _spell(self, token_id: int) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.token_bytes(token_id):  # a model may have more ids than its tokenizer
+            return ""
+        piece = self._complete(tokenizer.bytes_after(self._previous, token_id))
+        self._previous, self._texts = token_id, _NO_TEXTS if self._partial else tokenizer.plain_texts
         return piece
 
-    def _stream_after(self, context: Sequence[int]) -> DecodeStream:
-        """The context decides whether the next token keeps its leading space."""
-        is_whole = not self._decode(context).endswith("\ufffd")
-        return DecodeStream(
-            list(context) if is_whole else [], skip_special_tokens=self._params.skip_special_tokens
-        )
+    def _complete(self, more: bytes, final: bool = False) -> str:
+        piece, self._partial = self._tokenizer.text_of(self._partial + more, final)
+        if piece:
+            piece, self._in_prompt = piece.removeprefix(self._in_prompt), ""
+        return piece
 
-    def _decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=self._params.skip_special_tokens))
-
-    def _release(self, piece: str, may_stop: bool) -> str | None:
-        held, stops = self._held + piece, self._stops
-        if may_stop and (found := [(held.find(stop), len(stop), stop) for stop in stops if stop in held]):
-            start, length, stop = min(found)
-            self.text += held[: start + length * self._params.include_stop_str_in_output]
-            self._held = ""
-            return stop
-        cut = 0
-        while cut < len(held) and not any(
-            stop.startswith(held[cut:]) and stop != held[cut:] for stop in stops
-        ):
-            cut += 1
-        self.text += held[:cut]
-        self._held = held[cut:]
-        return None
+    def _release(self, piece: str, may_stop: bool, is_hidden: bool = False) -> str | None:
+        if self._scanner is None:
+            self.text += "" if is_hidden else piece
+            return None
+        safe, stop = self._scanner.feed(piece, may_stop, is_hidden)
+        self.text += safe
+        if stop:
+            self.text += stop if self._includes_stop else ""
+            self._partial = b""
+        return stop

@@ -1,7 +1,7 @@
 """Text to tokens and back, and chat templates."""
 
+import codecs
 import functools
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 import tokenizers
 
 from pagejax.errors import ContextLengthError, InvalidRequestError, check_text
+from pagejax.runtime.text.tokenizer_files import load_pretrained
 
+_STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")  # as surrogateescape leaves them
 _CHUNK_CHARS = 32_768
 _BYTES_PER_TOKEN = 5  # a little more than ordinary text has
 
@@ -40,15 +42,8 @@ class Tokenizer:
     """A Hugging Face tokenizer that any thread may use. Encoding releases the GIL."""
 
     def __init__(self, name_or_folder: str | Path) -> None:
-        folder = Path(name_or_folder)
-        if folder.is_dir() and not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
-            raise ValueError(
-                f"{folder} holds no tokenizer. Name one with tokenizer, or set skip_tokenizer_init."
-            )
         try:
-            self._pretrained: Any = _auto_tokenizer().from_pretrained(
-                str(name_or_folder), trust_remote_code=False
-            )
+            self._pretrained = load_pretrained(name_or_folder)
             self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
         except Exception as error:  # the libraries raise plain Exceptions for a damaged file
             raise ValueError(
@@ -58,6 +53,13 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_token_id: int | None = self._pretrained.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._swallows_blanks = any(token.lstrip or token.rstrip for token in added.values())
+        decoder = repr(self.backend.decoder)
+        self._has_byte_fallback, self._marks_word_ends = "ByteFallback" in decoder, "BPEDecoder" in decoder
+        # What the tokens seen so far add after any whole character, special ones and parts of one aside.
+        self.plain_texts: dict[int, str] = {}
         self.token_bytes = functools.cache(self._find_bytes)
 
     @property
@@ -82,7 +84,27 @@ class Tokenizer:
         return token_ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+        text = str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+        if not self._has_byte_fallback or "\ufffd" not in text:
+            return text
+        # One stray byte makes the library discard its whole run of bytes, with the characters in it.
+        hidden = self.special_ids if skip_special_tokens else ()
+        shown = [token for token in token_ids if token not in hidden and self.token_bytes(token)]
+        return self.text_of(b"".join(map(self.bytes_after, [None, *shown], shown)), final=True)[0]
+
+    def bytes_after(self, previous: int | None, token_id: int) -> bytes:
+        """What a token adds after another. At the start of a text, None, it may lose its leading space."""
+        if previous is None or self._marks_word_ends:
+            return self._spell(() if previous is None else (previous,), token_id)
+        return self.token_bytes(token_id)
+
+    def text_of(self, spelled: bytes, final: bool = False) -> tuple[str, bytes]:
+        """The text of tokens' bytes, and unless `final` the bytes of an unfinished last character."""
+        if self._has_byte_fallback:  # SentencePiece replaces each stray byte, and not each run of them
+            text, used = codecs.utf_8_decode(spelled, "surrogateescape", final)
+            return text.translate(_STRAY_BYTES), spelled[used:]
+        text, used = codecs.utf_8_decode(spelled, "replace", final)
+        return text, spelled[used:]
 
     def render_chat(
         self,
@@ -120,27 +142,15 @@ class Tokenizer:
         """One more than the highest id. A model's vocabulary may be larger or smaller."""
         return int(max(self.backend.get_vocab().values())) + 1
 
-    @functools.cached_property
-    def plain_texts(self) -> tuple[str, ...]:
-        """What each token adds after any whole character, or "" if that depends on more than the token."""
-        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
-            return ()
-        texts = (
-            self.decode([token_id], skip_special_tokens=True)
-            for token_id in range(self.backend.get_vocab_size())
-        )
-        return tuple("" if "\ufffd" in text else text for text in texts)
-
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def _refuse_if_far_too_long(self, text: str, max_tokens: int) -> None:
         """Counts chunk by chunk, leaving out the tokens that the cuts may have made."""
-        swallows_blanks = any(t.lstrip or t.rstrip for t in self.backend.get_added_tokens_decoder().values())
         at_least = 0
         for start in range(0, len(text), _CHUNK_CHARS):
             chunk = text[start : start + _CHUNK_CHARS]
-            count = len(self._encode(chunk.strip() if swallows_blanks else chunk, False))
+            count = len(self._encode(chunk.strip() if self._swallows_blanks else chunk, False))
             at_least += max(count - 2 * self._longest_token_bytes, 0)
             if at_least > max_tokens:
                 raise ContextLengthError.over(max_tokens, f"the prompt has at least {at_least} tokens")
@@ -151,30 +161,20 @@ class Tokenizer:
 
     def _find_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
-        alone = self.decode([token_id])
-        if "\ufffd" not in alone:
-            # Decoders strip a space at the start of a text, so look at the second of two.
-            return self.decode([token_id, token_id])[len(alone) :].encode()
+        spelled = self._spell((token_id,), token_id)
+        text, rest = self.text_of(spelled)
+        if not (rest or "\ufffd" in text or token_id in self.special_ids or self._marks_word_ends):
+            self.plain_texts[token_id] = text
+        return spelled
+
+    def _spell(self, context: tuple[int, ...], token_id: int) -> bytes:
+        before, after = (self.backend.decode(ids, False) for ids in (context, (*context, token_id)))
         piece = self.backend.id_to_token(token_id) or ""
-        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(match[1])
-        alphabet = _byte_level_alphabet()
-        return bytes(alphabet[char] for char in piece) if alphabet.keys() >= set(piece) else alone.encode()
-
-
-def _auto_tokenizer() -> Any:
-    """Imports transformers, which is slow, without its advice that models need torch: ours do not."""
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_relevant)
-    try:
-        from transformers import AutoTokenizer
-    finally:
-        logger.removeFilter(is_relevant)
-    return AutoTokenizer
+        if "\ufffd" not in after or "\ufffd" in piece:
+            return str(after[len(before) :]).encode()
+        if self._has_byte_fallback:
+            return bytes.fromhex(piece[3:5])  # of "<0xF0>"
+        return bytes(map(_byte_level_alphabet().__getitem__, piece))
 
 
 @functools.cache
