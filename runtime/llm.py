@@ -1,6 +1,6 @@
 """Offline generation."""
 
-import dataclasses
+import contextlib
 import itertools
 import numbers
 import os
@@ -18,9 +18,8 @@ from pagejax.runtime.device.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
 from pagejax.runtime.engine.intake import Prompt
 from pagejax.runtime.engine.sample import PreparedRequest
+from pagejax.runtime.text.chat import Chat, ChatFormat
 from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.text.tool_calls import detect_tool_format
-from pagejax.runtime.text.tool_use import ToolUse
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import RequestOutput
 from pagejax.runtime.values.sampling_params import SamplingParams
@@ -82,10 +81,8 @@ class LLM:
         requests = []
         for index, prompt in enumerate(batch):
             own = {name: column[index] for name, column in columns.items()}
-            try:
+            with _naming_prompt(index):
                 requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"Prompt {index}: {error}", error.field) from None
         if self.engine.is_multi_process:
             self._check_same_in_all_processes(requests)
         outputs = {output.request_id: output for output in run_batch(self.engine, requests, use_tqdm)}
@@ -109,44 +106,40 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
-        """Like `generate`, whose keywords it takes, for one conversation or a list of them."""
-        tokenizer = self.get_tokenizer()
-        tool_use = ToolUse(tools or (), tool_choice)
-        if tool_use.functions and not tokenizer.takes_tools:
-            message = f"The chat template of {self.engine.options.model} takes no tools. Leave tools out."
-            raise InvalidRequestError(message, "tools")
-        tool_format = detect_tool_format(tokenizer.chat_template or "") if tool_use.functions else None
-        if tool_format:
-            sampling_params = _for_tools(sampling_params, tool_use.sampling(tokenizer, tool_format))
-        elif tool_use.is_forced:
-            message = "tool_choice can force calls only in the Hermes and Llama 3 JSON formats."
-            raise InvalidRequestError(message, "tool_choice")
-        is_batch = bool(messages) and isinstance(messages[0], list | tuple)
+        """Like `generate`, whose keywords it takes, for one conversation or a list of them.
+
+        `add_generation_prompt` is on unless `continue_final_message` is.
+        """
+        chat_format = ChatFormat(self.get_tokenizer(), self.engine.options.model)
+        is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
-        texts = [
-            tokenizer.render_chat(
-                conversation,
+        chats, params = [], []
+        for index, own in enumerate(_per_prompt("params", sampling_params, len(conversations))):
+            chat = Chat(
+                messages=conversations[index],
+                tools=tools or (),
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tools=tools if tool_use.functions else None,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            for conversation in conversations
-        ]
-        # The template has placed the special tokens already.
-        prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        outputs = self.generate(prompts, sampling_params, **keywords)
-        for output, text in zip(outputs, texts, strict=True):
-            output.prompt = text
+            with _naming_prompt(index):
+                chats.append(chat_format.prepare(chat, self.engine.max_model_len))
+                params.append(chats[-1].sampling_params(SamplingParams() if own is None else own))
+        outputs = self.generate([each.token_ids for each in chats], params, **keywords)
+        for output, prepared in zip(outputs, chats, strict=True):
+            output.prompt = prepared.text
             for sample in output.outputs:
-                sample.tool_calls = tool_use.calls_in(sample.text, tool_format) if tool_format else None
+                sample.tool_calls = prepared.calls_in(sample.text)
         return outputs
 
     def get_tokenizer(self) -> Tokenizer:
@@ -211,14 +204,12 @@ def run_batch(engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: boo
         raise
 
 
-def _for_tools(params: Any, changes: Mapping[str, Any]) -> Any:
-    if isinstance(params, Sequence) and not isinstance(params, str):
-        return [_for_tools(each, changes) for each in params]
-    params = params or SamplingParams()
-    if not isinstance(params, SamplingParams) or params.structured_outputs:
-        message = "With tools, give a SamplingParams that has no structured_outputs."
-        raise InvalidRequestError(message, "structured_outputs")
-    return dataclasses.replace(params, **changes)
+@contextlib.contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise type(error)(f"Prompt {index}: {error}", error.field) from None
 
 
 def _as_batch(prompts: Any) -> list[Prompt]:

@@ -129,6 +129,8 @@ def _check_output(output: str | None, overwrite: bool) -> None:
 def _prepare(
     engine: Engine, name: str, record: PromptRecord, params: SamplingParams, chat: bool
 ) -> PreparedRequest:
+    from pagejax.runtime.text.chat import Chat, ChatFormat  # late, so that --help need not wait for it
+
     fields = record.fields
     placement = {key: fields[key] for key in PLACEMENT_KEYS if key in fields}
     prompt: Any = {key: fields[key] for key in ("prompt", "prompt_token_ids") if key in fields}
@@ -137,7 +139,8 @@ def _prepare(
             if engine.tokenizer is None:
                 raise ValueError("Chat needs a tokenizer, but --skip_tokenizer_init is set.")
             messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
-            prompt = engine.tokenizer.encode(engine.tokenizer.render_chat(messages), add_special_tokens=False)
+            chat_format = ChatFormat(engine.tokenizer, engine.options.model)
+            prompt = chat_format.prepare(Chat(messages=messages), engine.max_model_len).token_ids
         return engine.prepare_request(name, prompt, params, **placement)
 
 

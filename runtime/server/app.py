@@ -22,9 +22,10 @@ from pagejax.runtime.server.body import Body, parse_body, read_body
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
 from pagejax.runtime.server.metrics import Metrics
 from pagejax.runtime.server.openai import tokens
-from pagejax.runtime.server.openai.answer import Answer, Json, ServedModel
+from pagejax.runtime.server.openai.answer import Answer, Json
 from pagejax.runtime.server.openai.chat import ChatAnswer
 from pagejax.runtime.server.openai.completions import CompletionAnswer
+from pagejax.runtime.server.openai.models import model_card
 from pagejax.runtime.server.openai.response import AnswerResponse, json_response
 from pagejax.runtime.server.openai.schemas import (
     REQUEST_ID_PATTERN,
@@ -32,11 +33,10 @@ from pagejax.runtime.server.openai.schemas import (
     CompletionRequest,
     DetokenizeRequest,
     GenerationRequest,
-    ModelRequest,
     TokenizeRequest,
 )
 from pagejax.runtime.server.options import ServerOptions
-from pagejax.runtime.text.tool_calls import TOOL_FORMATS, detect_tool_format
+from pagejax.runtime.server.served_model import ServedModel
 
 OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"
@@ -80,11 +80,8 @@ class App:
         api.get("/metrics")(self._metrics)
 
     def attach(self, llm: AsyncLLM) -> None:
-        options, tokenizer = self._options, llm.engine.tokenizer
-        template = (tokenizer.chat_template if tokenizer else None) or ""
-        tool_format = TOOL_FORMATS.get(options.tool_call_parser) or detect_tool_format(template)
-        model = ServedModel(llm.engine, options, tool_format)
-        self._backend = _Backend(llm, model, Metrics(llm, options.model_names[0]))
+        model = ServedModel(llm.engine, self._options)
+        self._backend = _Backend(llm, model, Metrics(llm, model.name))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -157,17 +154,11 @@ class App:
         return json_response({"object": "list", "data": [self._card(n) for n in self._options.model_names]})
 
     async def _model(self, name: str) -> Response:
-        self._ready.model.check_name(ModelRequest(model=name))
+        self._ready.model.check_name(name)
         return json_response(self._card(name)) if name else await self._models()
 
     def _card(self, name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "pagejax",
-            "max_model_len": self._ready.model.engine.max_model_len,
-        }
+        return model_card(self._ready.model, name, self._created)
 
     async def _reset_prefix_cache(self) -> Response:
         await self._ready.llm.reset_prefix_cache()

@@ -1,8 +1,6 @@
 """From the bytes of a request to a checked value, or to an error that names the field."""
 
 import json
-import math
-import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -13,11 +11,16 @@ from starlette.requests import ClientDisconnect
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.errors import ApiError
 
-MAX_JSON_DEPTH = 64
-_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_JSON_DEPTH = 64  # objects and arrays inside each other, the body included
+_TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} levels deep."
+_PROBLEMS = {
+    "extra_forbidden": "is not supported by this server; leave it out.",
+    "missing": "is required.",
+    "model_type": "must be a JSON object.",
+    "string_unicode": "holds a lone surrogate, which is not valid Unicode.",
+}
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
-Path = Sequence[str | int]
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -37,60 +40,33 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
 
 def parse_body(data: bytes, schema: type[Body]) -> Body:
     try:
-        return schema.model_validate(parse_json_object(data, ()))
+        fields = json.loads(data)  # unlike pydantic's parser, it takes a byte-order mark and UTF-16
+    except RecursionError:
+        raise _error((), _TOO_DEEP) from None
+    except ValueError as error:
+        raise _error((), f"is not valid JSON: {error}.") from None
+    try:
+        body = schema.model_validate(fields)
     except pydantic.ValidationError as error:
         first = error.errors(include_url=False, include_input=False, include_context=False)[0]
-    if first["type"] == "extra_forbidden":
-        raise _error(first["loc"], "is not supported by this server; leave it out.")
-    if first["type"] == "missing":
-        raise _error(first["loc"], "is required.")
-    if first["type"] == "model_type":
-        raise _error(first["loc"], "must be an object.")
-    problem = first["msg"].removeprefix("Value error, ")
-    raise _error(first["loc"], f"is invalid: {problem[0].lower()}{problem[1:]}.")
+        cause = first["msg"].removeprefix("Value error, ").removesuffix(".")
+        problem = _PROBLEMS.get(first["type"], f"is invalid: {cause[0].lower()}{cause[1:]}.")
+        raise _error(first["loc"], problem) from None
+    for name, value in fields.items():
+        if 1 + _depth(value) > MAX_JSON_DEPTH:
+            raise _error((name,), _TOO_DEEP)
+    return body
 
 
-def parse_json_object(data: bytes | str, path: Path) -> dict[str, Any]:
-    """Parses the JSON found at `path`, and refuses what Python's parser lets through but JSON does not."""
-    try:
-        value = json.loads(data)
-    except RecursionError:
-        raise _too_deep(path) from None
-    except ValueError as error:
-        raise _error(path, f"is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise _error(path, "must be a JSON object.")
-    _check(value, tuple(path))
-    return value
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while nested := [each for each in level if type(each) in (dict, list)]:
+        depth += 1
+        level = [item for each in nested for item in (each.values() if type(each) is dict else each)]
+    return depth
 
 
-def _check(value: object, path: tuple[str | int, ...]) -> None:
-    if isinstance(value, str):
-        if not value.isascii() and _SURROGATE.search(value):
-            raise _error(path, "holds a lone surrogate, which is not valid Unicode.")
-    elif isinstance(value, float):
-        if not math.isfinite(value):
-            raise _error(path, f"must be a finite number, got {value}.")
-    elif len(path) >= MAX_JSON_DEPTH:
-        raise _too_deep(path[:1])
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            _check(key, path)
-            _check(item, (*path, key))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            if type(item) is not int:  # token ids come by the hundred thousand
-                _check(item, (*path, index))
-
-
-def _too_deep(path: Path) -> InvalidRequestError:
-    return _error(path, f"is nested more than {MAX_JSON_DEPTH} levels deep.")
-
-
-def _error(path: Path, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{_name(path)} {problem}", _name(path) if path else None)
-
-
-def _name(path: Path) -> str:
+def _error(path: Sequence[str | int], problem: str) -> InvalidRequestError:
     parts = (f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in path)
-    return "".join(parts).removeprefix(".") if path else "The body"
+    field = "".join(parts).removeprefix(".") if path else None
+    return InvalidRequestError(f"{'The body' if field is None else field} {problem}", field)

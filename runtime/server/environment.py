@@ -15,7 +15,10 @@ _LIMITS = {
     "VLLM_MAX_N_SEQUENCES": "max_n",
     "VLLM_MAX_COMPLETION_PROMPTS": "max_prompts",
     "VLLM_MAX_STOP_STRINGS": "max_stop_strings",
+    "VLLM_MAX_STOP_TOKEN_IDS": "max_stop_token_ids",
+    "VLLM_MAX_TOKENIZE_TOKENS": "max_tokenize_tokens",
 }
+_OFF_AT_ZERO = ("max_request_bytes", "max_tokenize_tokens")
 
 
 def guarded(options: ServerOptions, environ: Mapping[str, str], *, is_multi_process: bool) -> ServerOptions:
@@ -27,9 +30,10 @@ def guarded(options: ServerOptions, environ: Mapping[str, str], *, is_multi_proc
         )
     changes: dict[str, Any] = {"api_key": api_key(options.api_key, environ)}
     for variable, name in _LIMITS.items():
-        if environ.get(variable):
-            changes[name] = min(getattr(options, name), _number(variable, environ, least=1))
-    if environ.get("VLLM_SERVER_DEV_MODE") and not _number("VLLM_SERVER_DEV_MODE", environ, least=0):
+        limit = _number(variable, environ)
+        if limit is not None and (limit > 0 or name not in _OFF_AT_ZERO):
+            changes[name] = min(getattr(options, name) or limit, limit)
+    if _number("VLLM_SERVER_DEV_MODE", environ) == 0:
         changes["allow_cache_reset"] = False
     return dataclasses.replace(options, **changes)
 
@@ -51,8 +55,9 @@ def api_key(flag: str | None, environ: Mapping[str, str]) -> str | None:
     return key
 
 
-def _number(variable: str, environ: Mapping[str, str], least: int) -> int:
-    text = environ[variable].strip()
-    if not text.isdecimal() or int(text) < least:
-        raise ValueError(f"${variable} must be a whole number from {least} up, got {text!r:.40}.")
-    return int(text)
+def _number(variable: str, environ: Mapping[str, str]) -> int | None:
+    text = environ.get(variable, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ValueError(f"${variable} must be a whole number, got {text!r:.40}.") from None

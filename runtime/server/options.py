@@ -15,6 +15,8 @@ class ServerOptions:
     max_n: int = 128
     max_prompts: int = 1024
     max_stop_strings: int = 32
+    max_stop_token_ids: int = 1024
+    max_tokenize_tokens: int | None = None  # of /tokenize and /detokenize
     tool_call_parser: str = "auto"
     log_interval_seconds: float = 5.0
     shutdown_timeout_seconds: float = 30.0

@@ -222,6 +222,7 @@ def tool_grammar(
 ) -> str:
     """A Lark grammar for calls of the functions in `schemas`, or else for JSON of `or_schema` or free text.
 
+    The schemas come from `json_schema.enforceable`.
     `token_ids` has the markers that the tokenizer keeps as single tokens. A grammar must name those by id.
     """
 
@@ -257,6 +258,4 @@ def tool_grammar(
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    # The spacing of the templates. With free spacing a small model can write blanks for ever.
-    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return "%json " + json.dumps({**schema, "x-guidance": spacing})
+    return "%json " + json.dumps(schema)

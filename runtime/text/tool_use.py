@@ -1,28 +1,52 @@
-"""What `tools` and `tool_choice` mean for one chat request, from `LLM` or the server."""
+"""What `tools` and `tool_choice` mean for one chat: which functions may be called, and under what grammar."""
 
+import dataclasses
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pagejax.errors import InvalidRequestError
+from pagejax.runtime.text.grammar import GeneratedGrammar
+from pagejax.runtime.text.json_schema import enforceable, schema_text
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.text.tool_calls import THINKING_MARKERS, ToolCallParser, ToolFormat, tool_grammar
-from pagejax.runtime.values.outputs import ToolCall
-from pagejax.runtime.values.sampling_params import StructuredOutputsParams
+from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 Json = Mapping[str, Any]
 
 NAME_PATTERN = r"^[A-Za-z0-9_.:-]{1,128}$"
+_ANY = {"type": "object"}
+# With one of these, `properties` is not all that a schema says of an object's keys.
+_OPEN_KEYWORDS = frozenset(
+    [
+        "additionalProperties",
+        "patternProperties",
+        "minProperties",
+        "maxProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+    ]
+)
 
 
 class ToolUse:
     """`tools` and `choice` have OpenAI's shapes. `functions` holds those that the model may call, by name."""
 
-    def __init__(self, tools: Sequence[Json], choice: str | Json, parallel: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tool_format: ToolFormat | None,
+        tools: Sequence[Json],
+        choice: str | Json,
+        parallel: bool,
+    ) -> None:
         self.functions = dict(map(_function, tools))
         if len(self.functions) < len(tools):
             raise InvalidRequestError("tools holds two functions of the same name.", "tools")
-        self.is_forced, self._parallel = choice not in ("auto", "none"), parallel
+        self._is_forced, self._parallel = choice not in ("auto", "none"), parallel
         match choice:
             case "none":
                 self.functions = {}
@@ -38,63 +62,81 @@ class ToolUse:
                     f'{{"name": ...}}}} with a name from tools, got {choice!r:.200}.',
                     "tool_choice",
                 )
+        self._tokenizer, self._format = tokenizer, tool_format if self.functions else None
 
-    def sampling(
-        self, tokenizer: Tokenizer, tool_format: ToolFormat, answer_schema: Json | None = None
-    ) -> dict[str, Any]:
-        """The fields of `SamplingParams` that it needs. `answer_schema` holds an answer that is no call."""
+    @property
+    def reads_calls(self) -> bool:
+        return self._format is not None
+
+    def parser(self) -> ToolCallParser | None:
+        return ToolCallParser(self._format, self.functions, parallel=self._parallel) if self._format else None
+
+    def constrain(self, params: SamplingParams) -> SamplingParams:
+        """A JSON constraint in `params` then holds for an answer that is no call."""
+        if self._format is None:
+            if self._is_forced:
+                message = "tool_choice can force calls only in the Hermes and Llama 3 JSON formats."
+                raise InvalidRequestError(message, "tool_choice")
+            return params
         token_ids = {}
-        for marker in filter(None, (tool_format.opener, tool_format.closer, *THINKING_MARKERS)):
-            if len(encoded := tokenizer.encode(marker, add_special_tokens=False)) == 1:
+        for marker in filter(None, (self._format.opener, self._format.closer, *THINKING_MARKERS)):
+            if len(encoded := self._tokenizer.encode(marker, add_special_tokens=False)) == 1:
                 token_ids[marker] = encoded[0]
-        sampling: dict[str, Any] = {}
-        opener = token_ids.get(tool_format.opener)
-        if tool_format.closer and opener is not None and not tokenizer.decode([opener], True):
-            sampling["skip_special_tokens"] = False  # or the parser would never see a call
+        if self._format.closer and token_ids.get(self._format.opener) in self._tokenizer.special_ids:
+            params = dataclasses.replace(params, skip_special_tokens=False)  # or the parser would see no call
 
-        enforced = {name for name, each in self.functions.items() if self.is_forced or each.get("strict")}
-        if enforced or answer_schema is not None:
-            schemas = {
-                name: _arguments_schema(function) if name in enforced else {"type": "object"}
-                for name, function in self.functions.items()
-            }
-            grammar = tool_grammar(
-                tool_format,
-                schemas,
-                token_ids,
-                parallel=self._parallel,
-                or_schema=None if self.is_forced else answer_schema,
-                or_text=not self.is_forced and answer_schema is None,
-            )
-            sampling["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
-        return sampling
-
-    def parser(self, tool_format: ToolFormat) -> ToolCallParser:
-        return ToolCallParser(tool_format, self.functions, parallel=self._parallel)
-
-    def calls_in(self, text: str, tool_format: ToolFormat) -> list[ToolCall]:
-        calls: list[ToolCall] = []
-        for piece in self.parser(tool_format).feed(text, final=True):
-            if not isinstance(piece, str):
-                if piece.name is not None:
-                    calls.append(ToolCall(piece.name, ""))
-                calls[-1].arguments += piece.arguments
-        return calls
+        answer_schema = _answer_schema(params.structured_outputs)
+        enforced = {name for name, each in self.functions.items() if self._is_forced or each.get("strict")}
+        if not enforced and answer_schema is None:
+            return params
+        schemas = {
+            name: _arguments_schema(function if name in enforced else {"name": name, "parameters": _ANY})
+            for name, function in self.functions.items()
+        }
+        grammar = tool_grammar(
+            self._format,
+            schemas,
+            token_ids,
+            parallel=self._parallel,
+            or_schema=None if self._is_forced else answer_schema,
+            or_text=not self._is_forced and answer_schema is None,
+        )
+        constraint = StructuredOutputsParams(grammar=GeneratedGrammar(grammar))
+        return dataclasses.replace(params, structured_outputs=constraint)
 
 
 def _function(tool: Json) -> tuple[str, Json]:
     match tool:
-        case {"function": {"name": str(name)} as function} if re.match(NAME_PATTERN, name):
+        case {"function": {"name": str(name)} as function} if re.fullmatch(NAME_PATTERN, name):
             return name, function
     message = 'tools must be a list of {"type": "function", "function": {"name": ..., "parameters": ...}}.'
     raise InvalidRequestError(message, "tools")
 
 
+def _answer_schema(constraint: StructuredOutputsParams | None) -> Json | None:
+    field = "structured_outputs"
+    if constraint is None:
+        return None
+    if constraint.json is None and not constraint.json_object:
+        raise InvalidRequestError(f"With tools, {field} takes only json or json_object.", field)
+    text = schema_text(_ANY if constraint.json_object else constraint.json, field)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field} is not JSON: {error}", field) from None
+    return enforceable(schema, strict=constraint.strict, field=field)
+
+
 def _arguments_schema(function: Json) -> Json:
-    schema = function.get("parameters") or {"properties": {}}
-    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        message = f'tools: the parameters of {function["name"]} must have the type "object".'
-        raise InvalidRequestError(message, "tools")
+    given, field = function.get("parameters") or {"properties": {}}, f"tools (function {function['name']})"
+    if not isinstance(given, Mapping) or given.get("type", "object") != "object":
+        raise InvalidRequestError(f'{field} needs parameters of the type "object".', "tools")
+    try:
+        schema = enforceable(given, strict=bool(function.get("strict")), field=field)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(str(error), "tools") from None
     # JSON Schema allows unlisted keys, but a function does not expect them.
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    return {"type": "object", **closed, **schema}
+    is_closed = "properties" in schema and _OPEN_KEYWORDS.isdisjoint(given)
+    if is_closed and all(key in schema["properties"] for key in schema.get("required", ())):
+        schema["additionalProperties"] = False
+    return schema | _ANY

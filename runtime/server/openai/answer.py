@@ -1,55 +1,33 @@
 """What completions and chat share: from a request's body to engine requests, and from outputs to JSON."""
 
-from __future__ import annotations
-
 import abc
+import contextlib
 import dataclasses
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.server.errors import ApiError
 from pagejax.runtime.server.openai.logprobs import LogprobsWriter
-from pagejax.runtime.server.openai.schemas import GenerationRequest, ModelRequest
+from pagejax.runtime.server.openai.schemas import GenerationRequest
 from pagejax.runtime.server.options import ServerOptions
-from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.text.tool_calls import ToolFormat
+from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.values.outputs import CompletionOutput, RequestOutput, count_tokens
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
-
-if TYPE_CHECKING:
-    from pagejax.runtime.engine.engine import Engine
 
 Json = dict[str, Any]
 
 _SAMPLING_FIELDS = [
     field.name for field in dataclasses.fields(SamplingParams) if field.name in GenerationRequest.model_fields
 ]
-
-
-@dataclasses.dataclass(frozen=True)
-class ServedModel:
-    engine: Engine
-    options: ServerOptions
-    tool_format: ToolFormat | None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.options.model_names
-
-    def check_name(self, body: ModelRequest) -> None:
-        if body.model and body.model not in self.names:
-            message = f"The model {body.model!r:.200} does not exist. This server has {self.names[0]!r}."
-            raise ApiError(404, message, "model")
-
-    def tokenizer_for(self, field: str) -> Tokenizer:
-        if self.engine.tokenizer is None:
-            message = f"{field} needs a tokenizer, and the server runs with --skip_tokenizer_init."
-            raise InvalidRequestError(message, field)
-        return self.engine.tokenizer
+# What vLLM sends in a whole answer for features that this server lacks. Its clients read these keys.
+_NULL_IN_ANSWER = dict.fromkeys(
+    ["service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics"]
+)
+_NULL_IN_CHOICE = dict.fromkeys(["routed_experts", "weight_versions"])
 
 
 @dataclasses.dataclass
@@ -72,7 +50,7 @@ class Answer(abc.ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, model: ServedModel, body: GenerationRequest, num_prompts: int = 1) -> None:
-        model.check_name(body)
+        model.check_name(body.model)
         _check_counts(body, num_prompts, model.options)
         if body.stream_options is not None and not body.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
@@ -92,12 +70,7 @@ class Answer(abc.ABC):
     def chunks(self, output: RequestOutput) -> list[Json]:
         """The chunks for what is new in `output`."""
         self.record(output)
-        extra: Json = {}
-        if self.body.stream_options is not None and self.body.stream_options.continuous_usage_stats:
-            extra["usage"] = self._usage()
-        elif self.include_usage:
-            extra["usage"] = None
-        return [self._envelope([choice]) | extra for choice in self._new_choices(output)]
+        return [self._chunk(choice) for choice in self._new_choices(output)]
 
     def num_unsent_tokens(self, output: RequestOutput) -> int:
         sent = self._outputs.get(self._prompt_indices[output.request_id])
@@ -117,46 +90,44 @@ class Answer(abc.ABC):
     def whole(self) -> Json:
         """The plain answer, once every final output is recorded."""
         choices = [c for _, output in sorted(self._outputs.items()) for c in self._new_choices(output)]
-        return self._envelope(choices) | {"usage": self._usage()}
+        usage = self._usage() | {"completion_tokens_details": None}
+        return self._envelope([c | _NULL_IN_CHOICE for c in choices]) | {"usage": usage} | _NULL_IN_ANSWER
 
-    def _prepare(
-        self, prompts: Sequence[str | list[int]], sampling: Json, renamed: Mapping[str, str]
-    ) -> None:
-        """`sampling` overrides the body's fields. `renamed` has the body's names for the engine's fields."""
-        body, engine = self.body, self.model.engine
-        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-        if body.response_format is not None and body.structured_outputs is None:
-            renamed = {"structured_outputs": "response_format", **renamed}
-        try:
-            params = SamplingParams(**{**engine.generation_defaults, **given, **sampling})
-            for index, prompt in enumerate(prompts):
-                request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
-                self._prompt_indices[request_id] = index
-                request = engine.prepare_request(
-                    request_id,
-                    prompt,
-                    params,
-                    priority=body.priority,
-                    deadline=body.deadline,
-                    dp_rank=body.dp_rank,
-                    dp_relax=body.dp_relax,
-                    cache_salt=body.cache_salt,
-                )
-                self.requests.append(request)
-        except InvalidRequestError as error:
-            field = renamed.get(error.field or "", error.field)
-            if field is None or field in str(error):
-                raise InvalidRequestError(str(error), field) from None
-            raise InvalidRequestError(f"{field} is invalid: {error}", field) from None
+    def _sampling_params(self, sampling: Json) -> SamplingParams:
+        """`sampling` overrides the body's fields, and those the model's defaults."""
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self.body, name)) is not None}
+        given["structured_outputs"] = self._constraint()
+        return SamplingParams(**{"max_tokens": None, **self.model.defaults, **given, **sampling})
 
     def _constraint(self) -> StructuredOutputsParams | None:
-        schema = self.body.response_format.definition if self.body.response_format else None
+        wanted = self.body.response_format.constraint if self.body.response_format else None
         if self.body.structured_outputs is None:
-            return None if schema is None else StructuredOutputsParams(json=schema)
-        if schema is not None:
+            return wanted
+        if wanted is not None:
             message = "Give response_format or structured_outputs, not both."
             raise InvalidRequestError(message, "structured_outputs")
-        return StructuredOutputsParams(**self.body.structured_outputs.model_dump(by_alias=True))
+        return self.body.structured_outputs.constraint
+
+    def _add_request(
+        self, token_ids: list[int], params: SamplingParams, fallback_max_tokens: int | None
+    ) -> None:
+        body, index = self.body, len(self.requests)
+        if params.max_tokens is None:
+            limit = self.model.default_max_tokens(len(token_ids), params.min_tokens, fallback_max_tokens)
+            params = params if limit is None else dataclasses.replace(params, max_tokens=limit)
+        request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
+        self._prompt_indices[request_id] = index
+        request = self.model.engine.prepare_request(
+            request_id,
+            token_ids,
+            params,
+            priority=body.priority,
+            deadline=body.deadline,
+            dp_rank=body.dp_rank,
+            dp_relax=body.dp_relax,
+            cache_salt=body.cache_salt,
+        )
+        self.requests.append(request)
 
     @abc.abstractmethod
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
@@ -173,6 +144,7 @@ class Answer(abc.ABC):
                 "logprobs": None,
                 "finish_reason": sample.finish_reason,
                 "stop_reason": sample.stop_reason,
+                "token_ids": None,
                 **self._choice(output, sample, cursor),
             }
             if self.body.return_token_ids:
@@ -182,6 +154,15 @@ class Answer(abc.ABC):
             cursor.num_characters, cursor.num_tokens = len(sample.text), len(sample.token_ids)
             cursor.started, cursor.ended = True, sample.finish_reason is not None
         return choices
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk, options = self._envelope([choice]), self.body.stream_options
+        if options is not None and options.include_usage:
+            chunk["usage"] = None
+            if options.continuous_usage_stats:  # of this choice alone, as vLLM counts
+                prompt = self.requests[choice["index"] // self.body.n].prompt_token_ids
+                chunk["usage"] = _counts(len(prompt), self._cursors[choice["index"]].num_tokens)
+        return chunk
 
     def _cursor(self, index: int) -> Cursor:
         if index not in self._cursors:
@@ -194,20 +175,34 @@ class Answer(abc.ABC):
             "id": f"{self.id_prefix}-{self.body.request_id}",
             "object": self.chunk_object if self.body.stream else self.whole_object,
             "created": self._created,
-            "model": self.model.names[0],
+            "model": self.model.name,
             "choices": choices,
         }
 
     def _usage(self) -> Json:
         outputs = self._outputs.values()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
-        completion = sum(map(count_tokens, outputs))
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
-        }
+        cached = sum(output.num_cached_tokens for output in outputs)
+        counts = _counts(prompt, sum(map(count_tokens, outputs)))
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+@contextlib.contextmanager
+def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives errors the body's names for the engine's fields."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.field is None:
+            raise
+        field = names.get(error.field, error.field)
+        message = str(error) if error.field == "prompt" else str(error).replace(error.field, field)
+        # At the end, since clients know some errors by their first words.
+        raise type(error)(message if field in message else f"{message} See {field}.", field) from None
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def _check_counts(body: GenerationRequest, num_prompts: int, options: ServerOptions) -> None:
@@ -215,6 +210,7 @@ def _check_counts(body: GenerationRequest, num_prompts: int, options: ServerOpti
         ("n", body.n, options.max_n, "samples"),
         ("prompt", num_prompts, options.max_prompts, "prompts"),
         ("stop", len(body.stop), options.max_stop_strings, "stop strings"),
+        ("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them"),
     ):
         if count > limit:
             raise InvalidRequestError(f"{field}: a request takes at most {limit} {unit}, got {count}.", field)

@@ -1,9 +1,10 @@
 """/v1/completions."""
 
-from pagejax.errors import InvalidRequestError
-from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, ServedModel
+from pagejax.errors import InvalidRequestError, check_text
+from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, fields_renamed
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
 from pagejax.runtime.server.openai.schemas import CompletionRequest
+from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.values.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -18,19 +19,20 @@ class CompletionAnswer(Answer):
         super().__init__(model, body, len(body.prompt))
         if body.best_of not in (None, body.n):
             raise InvalidRequestError("best_of is not supported unless it equals n; leave it out.", "best_of")
-        sampling: Json = {
-            "max_tokens": DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
-            "logprobs": body.logprobs,
-            "structured_outputs": self._constraint(),
-        }
+        sampling: Json = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
             sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        self._prepare([self._prompt(p) for p in body.prompt], sampling, {})
+        with fields_renamed({"structured_outputs": body.constraint_field}):
+            params = self._sampling_params(sampling)
+            for index, prompt in enumerate(body.prompt):
+                self._add_request(self._token_ids(index, prompt), params, DEFAULT_MAX_TOKENS)
 
-    def _prompt(self, prompt: str | list[int]) -> str | list[int]:
-        if isinstance(prompt, str) and not self.body.add_special_tokens:
-            return self.model.tokenizer_for("prompt").encode(prompt, add_special_tokens=False)
-        return prompt
+    def _token_ids(self, index: int, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str) or not prompt:
+            return prompt or []  # a BOS token alone is no prompt
+        text = check_text(f"prompt[{index}]" if len(self.body.prompt) > 1 else "prompt", prompt)
+        tokenizer, limit = self.model.tokenizer_for("prompt"), self.model.engine.max_model_len
+        return tokenizer.encode(text, self.body.add_special_tokens, max_tokens=limit)
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
         echo = self.body.echo and not cursor.started
@@ -41,9 +43,10 @@ class CompletionAnswer(Answer):
             if echo:
                 cursor.logprobs.align_echo(output.prompt_token_ids, self._echo(cursor))
                 token_ids, rows = output.prompt_token_ids + token_ids, (output.prompt_logprobs or []) + rows
-            choice["logprobs"] = cursor.logprobs.for_completion(token_ids, rows)
-        if self.body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = prompt_logprobs_body(output.prompt_logprobs or [])
+            choice["logprobs"] = cursor.logprobs.for_completion(token_ids, rows, self.body.logprobs)
+        if not self.body.stream:
+            choice["prompt_logprobs"] = prompt_logprobs_body(output, self.body.prompt_logprobs)
+        choice["prompt_token_ids"] = None
         return choice
 
     def _echo(self, cursor: Cursor) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.values.outputs import Logprob, Logprobs
+from pagejax.runtime.values.outputs import Logprob, Logprobs, RequestOutput
+from pagejax.runtime.values.sampling_params import MAX_LOGPROBS
 
 LEAST_LOGPROB = -9999.0  # JSON has no -Infinity
 
@@ -23,7 +24,9 @@ class LogprobsWriter:
         """Gives no width to what the tokenizer put before `text`, such as a BOS token."""
         self._text_offset = len(text) - len(b"".join(map(self._bytes, token_ids)).decode(errors="replace"))
 
-    def for_completion(self, token_ids: Sequence[int], rows: Sequence[Logprobs | None]) -> dict[str, Any]:
+    def for_completion(
+        self, token_ids: Sequence[int], rows: Sequence[Logprobs | None], num_top: int = MAX_LOGPROBS
+    ) -> dict[str, Any]:
         offsets = []
         for token in token_ids:
             offsets.append(max(self._text_offset, 0))
@@ -33,7 +36,10 @@ class LogprobsWriter:
             "token_logprobs": [
                 _finite(row[token]) if row else None for token, row in zip(token_ids, rows, strict=True)
             ],
-            "top_logprobs": [self._by_name(row) if row else None for row in rows],
+            "top_logprobs": [
+                self._by_name(_top(row, token, num_top)) if row else None
+                for token, row in zip(token_ids, rows, strict=True)
+            ],
             "text_offset": offsets,
         }
 
@@ -57,13 +63,13 @@ class LogprobsWriter:
         return by_name
 
     def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self._tokens_as_ids else token_text(self._bytes(token))
+        return f"token_id:{token}" if self._tokens_as_ids else _token_text(self._bytes(token))
 
     def _bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
 
-def token_text(data: bytes) -> str:
+def _token_text(data: bytes) -> str:
     r"""A token's text or, for a piece of a character, OpenAI's form "bytes:\xe2\x80"."""
     try:
         return data.decode()
@@ -71,11 +77,21 @@ def token_text(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def prompt_logprobs_body(rows: Sequence[Logprobs | None]) -> list[dict[int, Any] | None]:
+def prompt_logprobs_body(output: RequestOutput, num_top: int | None) -> list[dict[int, Any] | None] | None:
     def entry(logprob: Logprob) -> dict[str, Any]:
         return {"logprob": _finite(logprob), "rank": logprob.rank, "decoded_token": logprob.decoded_token}
 
-    return [{token: entry(logprob) for token, logprob in row.items()} if row else None for row in rows]
+    if num_top is None:
+        return None
+    return [
+        {each: entry(logprob) for each, logprob in _top(row, token, num_top).items()} if row else None
+        for token, row in zip(output.prompt_token_ids, output.prompt_logprobs or [], strict=True)
+    ]
+
+
+def _top(row: Logprobs, token: int, count: int) -> Logprobs:
+    """A token and the `count` likeliest. With echo, the engine gives the more of two fields' counts."""
+    return {each: row[each] for each in (token, *_ranked(row)[:count])}
 
 
 def _ranked(row: Logprobs) -> list[int]:

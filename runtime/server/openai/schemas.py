@@ -4,16 +4,18 @@ These classes check types and the server's limits. `SamplingParams` and the engi
 """
 
 import itertools
+import json
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WrapValidator
 
+from pagejax.runtime.text.conversation import text_parts
 from pagejax.runtime.text.tool_use import NAME_PATTERN
-from pagejax.runtime.values.sampling_params import MAX_LOGPROBS
+from pagejax.runtime.values.sampling_params import MAX_LOGPROBS, StructuredOutputsParams
 
 MAX_STOP_LENGTH = 256
-MAX_TOKEN_LIST = 1024  # entries of logit_bias and of stop_token_ids
+MAX_BIASES = 1024
 MAX_TOOLS = 128
 REQUEST_ID_PATTERN = r"^[!-~]([ -~]{0,198}[!-~])?$"  # what a header can hold
 
@@ -22,7 +24,8 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Schema(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+    # Given a length to check, pydantic reads each string as UTF-8, and so finds a lone surrogate.
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, str_max_length=2**40)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -61,25 +64,38 @@ def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     return prompts
 
 
-def _as_bias(value: object) -> dict[int, Any]:
-    if not isinstance(value, dict) or len(value) > MAX_TOKEN_LIST:
-        raise ValueError(f"give an object of at most {MAX_TOKEN_LIST} token ids and their biases")
-    if not all(token.isdecimal() and len(token) < 19 for token in value):
-        raise ValueError("its keys must be token ids")
-    return {int(token): bias for token, bias in value.items()}
+def _as_bias(value: object, check_types: pydantic.ValidatorFunctionWrapHandler) -> dict[int, float]:
+    if not isinstance(value, dict) or len(value) > MAX_BIASES:
+        raise ValueError(f"give an object of at most {MAX_BIASES} token ids and their biases")
+    for key in value:
+        if not key.isdecimal() or len(key) > 18:
+            raise ValueError(f"its key {key!r:.60} is not a token id")
+    return {int(key): bias for key, bias in check_types(value).items()}
 
 
-def _as_text(content: object) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise ValueError("give a string or a list of text parts")
-    for part in content:
-        if part.get("type") != "text":
-            raise ValueError(f"this server takes text only, not a part of type {part.get('type')!r:.40}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError('a text part needs a string "text"')
-    return "\n".join(part["text"] for part in content)
+def _check_content(content: object) -> object:
+    text_parts(content)
+    return content
+
+
+def _check_json(value: T) -> T:
+    """For a field of any shape. Python's parser lets NaN and lone surrogates through."""
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise ValueError(
+            "it holds a number that is not finite, a lone surrogate or too much nesting"
+        ) from None
+    return value
+
+
+def _check_arguments(value: object) -> object:
+    if not isinstance(value, str | dict):
+        raise ValueError("give a JSON object, or a string that holds one")
+    return _check_json(value)
+
+
+JsonObject = Annotated[dict[Any, Any], AfterValidator(_check_json)]
 
 
 class StreamOptions(Schema):
@@ -91,8 +107,8 @@ class StreamOptions(Schema):
 class JsonSchema(Schema):
     name: str = ""
     description: str = ""
-    definition: dict[str, Any] = Field(alias="schema")
-    strict: bool = True  # the schema is enforced either way
+    definition: JsonObject = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
@@ -106,10 +122,10 @@ class ResponseFormat(Schema):
         return self
 
     @property
-    def definition(self) -> dict[str, Any] | None:
+    def constraint(self) -> StructuredOutputsParams | None:
         if self.json_schema is not None:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
+            return StructuredOutputsParams(json=self.json_schema.definition, strict=self.json_schema.strict)
+        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
 
 
 class StructuredOutputs(Schema):
@@ -118,6 +134,12 @@ class StructuredOutputs(Schema):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    strict: bool = False
+
+    @property
+    def constraint(self) -> StructuredOutputsParams:
+        fields = dict(self)
+        return StructuredOutputsParams(json=fields.pop("json_schema"), **fields)
 
 
 class ModelRequest(Schema):
@@ -140,9 +162,9 @@ class GenerationRequest(ModelRequest):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, Any], PlainValidator(_as_bias)] | None = None
+    logit_bias: Annotated[dict[str, float], WrapValidator(_as_bias)] | None = None
     stop: Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)] = []
-    stop_token_ids: Items[int] | None = Field(None, max_length=MAX_TOKEN_LIST)
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -161,7 +183,7 @@ class GenerationRequest(ModelRequest):
 
     # These never change an answer.
     user: str | None = None
-    metadata: dict[str, Any] | None = None
+    metadata: JsonObject | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     spaces_between_special_tokens: bool | None = None  # for slow tokenizers, which are never used
@@ -169,6 +191,10 @@ class GenerationRequest(ModelRequest):
     use_beam_search: Annotated[None, _only(False)] = None
     length_penalty: Annotated[None, _only(1)] = None
     bad_words: Annotated[None, _only([])] = None
+
+    @property
+    def constraint_field(self) -> str:
+        return "response_format" if self.structured_outputs is None else "structured_outputs"
 
 
 class CompletionRequest(GenerationRequest):
@@ -182,39 +208,43 @@ class CompletionRequest(GenerationRequest):
 
 class CalledFunction(Schema):
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # the openai client's `parse` adds this to the messages that it returns
+    arguments: Annotated[Any, AfterValidator(_check_arguments)] = None
+    parsed_arguments: Any = Field(None, exclude=True)  # the openai client's `parse` adds this
 
 
 class ToolCall(Schema):
-    id: str = ""
+    id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = None
 
 
 class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, PlainValidator(_as_text)] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    content: Annotated[Any, AfterValidator(_check_content)] = None
     name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = []
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
     annotations: Annotated[None, _only([])] = None
-    parsed: Any = None  # like parsed_arguments
+    parsed: Any = Field(None, exclude=True)  # like parsed_arguments
 
-    @pydantic.model_validator(mode="after")
-    def _check(self) -> "Message":
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check(cls, data: Any) -> Any:
+        """A null is an empty turn, such as the result of a tool that returns nothing."""
+        if isinstance(data, dict) and "content" not in data and data.get("role") != "assistant":
+            raise ValueError("all but an assistant's message need content")
+        return data
 
 
 class Function(Schema):
     name: str = Field(pattern=NAME_PATTERN)
     description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
+    parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
 class Tool(Schema):
@@ -232,12 +262,14 @@ def _as_tool_choice(value: Any) -> str | dict[str, Any]:
 
 
 class TemplateFields(Schema):
-    """What the chat template reads, but for the messages."""
+    """What goes with the messages of a chat."""
 
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[str | dict[str, Any], PlainValidator(_as_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None  # None: unless continue_final_message
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
 
 
 class ChatRequest(GenerationRequest, TemplateFields):
@@ -245,8 +277,6 @@ class ChatRequest(GenerationRequest, TemplateFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: Annotated[str | dict[str, Any], PlainValidator(_as_tool_choice)] = "auto"
-    parallel_tool_calls: bool = True
     add_special_tokens: bool = False  # the template writes them
     echo: Annotated[None, _only(False)] = None
     store: Annotated[None, _only(False)] = None

@@ -189,7 +189,8 @@ def test_tool_calls_from_llm(llm):
     assert (call.name, json.loads(call.arguments).keys()) == ("g", {"n", "ok"})
     assert chat(tools=brief, tool_choice="required").outputs[0].tool_calls[0].name == "f"
     assert chat(tools=brief).outputs[0].tool_calls == []
-    assert chat(tools=brief, tool_choice="none").prompt == chat().prompt
+    unused = chat(tools=brief, tool_choice="none")
+    assert (unused.prompt, unused.outputs[0].tool_calls) == (chat(tools=brief).prompt, None)
     for bad in ({"tools": ["f"]}, {"tool_choice": "required"}, {"tools": brief, "tool_choice": "f"}):
         with pytest.raises(InvalidRequestError, match="tool"):
             chat(**bad)

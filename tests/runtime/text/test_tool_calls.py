@@ -6,6 +6,7 @@ import llguidance
 import pytest
 import tokenizers
 
+from pagejax.runtime.text.json_schema import enforceable
 from pagejax.runtime.text.tool_calls import TOOL_FORMATS, ToolCallParser, detect_tool_format, tool_grammar
 from tests.support.tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, write_tiny_checkpoint
 
@@ -142,7 +143,8 @@ def accepts(request, tmp_path_factory):
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=EOS_TOKEN_ID)
 
     def accepts(format_name, text, parallel=True, **options):
-        grammar = tool_grammar(TOOL_FORMATS[format_name], SCHEMAS, token_ids, parallel=parallel, **options)
+        schemas = {name: enforceable(schema, strict=True, field=name) for name, schema in SCHEMAS.items()}
+        grammar = tool_grammar(TOOL_FORMATS[format_name], schemas, token_ids, parallel=parallel, **options)
         matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher.consume_tokens(tokenizer.encode(text).ids) and matcher.is_accepting()
@@ -174,7 +176,9 @@ def test_grammar_leaves_a_choice_between_text_and_valid_calls(accepts):
 
 
 def test_grammar_leaves_a_choice_between_a_schema_and_valid_calls(accepts):
-    schema = {"type": "object", "properties": {"name": {"type": "integer"}}}
+    schema = enforceable(
+        {"type": "object", "properties": {"name": {"type": "integer"}}}, strict=True, field=""
+    )
     for format_name, call in (("hermes", tagged(WEATHER)), ("llama3_json", LLAMA_WEATHER)):
         assert accepts(format_name, call, or_schema=schema)
         assert accepts(format_name, json.dumps({"name": 1}), or_schema=schema)

@@ -84,8 +84,9 @@ def test_what_the_template_is_given(server):
         {"role": "assistant", "content": None, "tool_calls": [tool_call]},
         {"role": "tool", "tool_call_id": "1", "content": "noon"},
     ]
+    clock = {"type": "function", "function": {"name": "clock", "description": None, "parameters": None}}
     text = rendered(server, history, tools=TOOLS)
-    for part in ("system\nA\nB<", '"arguments": {"a": 1}}', "<tool_response>\nnoon", json.dumps(TOOLS[1])):
+    for part in ("system\nA\nB<", '"arguments": {"a": 1}}', "<tool_response>\nnoon", json.dumps(clock)):
         assert part in text
     assert rendered(server, HELLO) == PROMPT
     assert rendered(server, HELLO, add_generation_prompt=False).endswith("Hello<|im_end|>\n")
@@ -110,7 +111,7 @@ def test_json_object_and_structured_outputs(chat):
 def test_a_named_tool_is_called_once(chat):
     choice = chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}}).choices[0]
     (tool_call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (choice.finish_reason, choice.message.content) == ("stop", None)
     assert tool_call.function.name == "weather" and Weather.model_validate_json(tool_call.function.arguments)
 
 
@@ -156,8 +157,8 @@ def test_a_parsed_tool_call_can_be_sent_back(client, chat):
 
 def test_tool_choice_auto_and_none(chat):
     without = chat(max_tokens=5)
-    assert chat(tools=TOOLS, tool_choice="none", max_tokens=5).choices == without.choices
     auto = chat(tools=TOOLS, max_tokens=5)
+    assert chat(tools=TOOLS, tool_choice="none", max_tokens=5).choices == auto.choices
     assert auto.usage.prompt_tokens > without.usage.prompt_tokens and auto.choices[0].message.content
 
 

@@ -11,6 +11,7 @@ from tests.support.tiny import EOS_TOKEN_ID
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this whole endpoint
 
 PROMPT = "A prompt that is longer than one chunk of sixteen tokens."
+CONTINUOUS = {"include_usage": True, "continuous_usage_stats": True}
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_a_nan_fails_a_prompt_that_is_only_scored(server):
 
 
 def test_usage_with_every_chunk(complete):
-    chunks = complete(stream=True, stream_options={"continuous_usage_stats": True}, return_token_ids=True)
+    *chunks, _ = complete(stream=True, stream_options=CONTINUOUS, return_token_ids=True)
     num_tokens = 0
     for chunk in chunks:
         num_tokens += len(chunk.choices[0].token_ids)

@@ -1,0 +1,29 @@
+"""An entry of /v1/models, with the keys that vLLM adds to OpenAI's."""
+
+from pagejax.runtime.server.openai.answer import Json
+from pagejax.runtime.server.served_model import ServedModel
+
+_ALLOWED = ("sampling", "logprobs", "view")
+_NOT_ALLOWED = ("create_engine", "search_indices", "fine_tuning")
+
+
+def model_card(model: ServedModel, name: str, created: int) -> Json:
+    permission = {
+        "id": f"modelperm-{name}",
+        "object": "model_permission",
+        "created": created,
+        **{f"allow_{action}": action in _ALLOWED for action in _ALLOWED + _NOT_ALLOWED},
+        "organization": "*",
+        "group": None,
+        "is_blocking": False,
+    }
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "pagejax",
+        "root": model.engine.options.model,
+        "parent": None,
+        "max_model_len": model.engine.max_model_len,
+        "permission": [permission],
+    }

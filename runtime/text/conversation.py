@@ -1,0 +1,177 @@
+"""Messages and tools in the form that a chat template reads. It is vLLM's, so that the prompts are too."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from pydantic_core import from_json
+
+from pagejax.errors import InvalidRequestError, check_text
+
+Json = Mapping[str, Any]
+
+_SPEAKERS = ("system", "developer", "user", "assistant")  # any other role may bring data instead of text
+_TEXT_KEYS = {  # by the part's type
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+
+
+def template_messages(messages: Sequence[Json], template: str) -> list[Json]:
+    """Keys and roles that OpenAI does not have reach the template as they are."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequestError("messages must be a list of {'role': ..., 'content': ...}.", "messages")
+    as_parts = reads_parts(template)
+    turns = [_turn(f"messages[{i}]", message, as_parts) for i, message in enumerate(messages)]
+    if any(turn["role"] == "developer" for turn in turns) and not re.search("[\"']developer[\"']", template):
+        return _with_one_system_turn(turns)
+    return turns
+
+
+def template_tool(tool: Json) -> Json:
+    """Templates print a tool as JSON, so the order of its keys and its nulls are part of the prompt."""
+    known = {"name": None, "description": None, "parameters": None}
+    return {"type": "function", "function": known | _without_nulls(tool["function"])}
+
+
+def text_parts(content: object) -> list[str]:
+    """The texts in a message's content. A ValueError says what else it holds."""
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple):
+        raise ValueError("give a string or a list of text parts")
+    texts = []
+    for part in parts:
+        match part:
+            case str():
+                texts.append(part)
+            case {"type": str(kind)} if kind in _TEXT_KEYS:
+                if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+                    raise ValueError(f'a {kind} part needs a string "{_TEXT_KEYS[kind]}"')
+                texts.append(text)
+            case {"type": kind}:
+                raise ValueError(f"pagejax takes text only, not a part of type {kind!r:.40}")
+            case _:
+                raise ValueError('each part must be {"type": "text", "text": ...}')
+    return [check_text("its text", text) for text in texts]
+
+
+def _turn(field: str, message: Json, as_parts: bool) -> Json:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequestError(f"{field} must be {{'role': ..., 'content': ...}}.", field)
+    turn = {"role": None, "content": []} | _without_nulls(message)
+    role, content = message["role"], turn["content"]
+    if role == "assistant" and not content:
+        content = turn.get("refusal") or content
+    try:
+        texts = text_parts(content)
+    except ValueError as error:
+        if role in _SPEAKERS or _has_media(content):
+            raise InvalidRequestError(f"{field}.content is invalid: {error}.", f"{field}.content") from None
+    else:
+        wraps = as_parts and role != "tool"  # even those templates take a tool's result as a string
+        turn["content"] = [{"type": "text", "text": text} for text in texts] if wraps else _joined(texts)
+
+    reasoning = [turn.pop(key) for key in ("reasoning", "reasoning_content") if key in turn]
+    if reasoning and role == "assistant":
+        turn["reasoning"] = turn["reasoning_content"] = reasoning[0]
+    if role != "tool" and role in _SPEAKERS:
+        turn.pop("tool_call_id", None)
+    # Templates ask whether the key is there, so an empty list must go.
+    if calls := turn.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise InvalidRequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
+        turn["tool_calls"] = [_call(call) for call in calls]
+    return turn
+
+
+def _has_media(content: object) -> bool:
+    kinds = (
+        [part.get("type") for part in content if isinstance(part, Mapping)] if type(content) is list else []
+    )
+    return any(re.search("image|audio|video|^file$", str(kind)) for kind in kinds)
+
+
+def _call(call: Any) -> Any:
+    if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
+        return call  # a shape of the template's own
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, TypeError):
+            arguments = from_json(arguments)
+    # Templates expect an object. Refusing what a model once wrote would end the conversation for good.
+    function = {
+        "name": function.get("name"),
+        "arguments": arguments if isinstance(arguments, Mapping) else {},
+    }
+    plain = _without_nulls({"id": call.get("id"), "type": "function", **call, "function": function})
+    plain.pop("index", None)  # left over from a stream
+    return plain
+
+
+def _with_one_system_turn(turns: list[Json]) -> list[Json]:
+    """For a template that knows no developer. Many want the system's turn first, and only once."""
+    instructions = [turn for turn in turns if turn["role"] in ("system", "developer")]
+    others = [turn for turn in turns if turn["role"] not in ("system", "developer")]
+    if len(instructions) == 1 and instructions[0] is turns[0]:
+        return [{**turns[0], "role": "system"}, *others]
+    texts = ("\n".join(text_parts(turn["content"])) for turn in instructions)
+    return [{"role": "system", "content": _joined(list(texts), "\n\n")}, *others]
+
+
+def _joined(texts: Sequence[str], separator: str = "\n") -> str:
+    return separator.join(filter(None, texts))
+
+
+def _without_nulls(fields: Json) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+@functools.lru_cache(maxsize=16)
+def reads_parts(template: str) -> bool:
+    """Whether the template loops over a message's content, and so joins the parts in its own way."""
+    source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a tag of transformers' own
+    try:
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    except jinja2.TemplateSyntaxError:
+        return False  # rendering reports it
+    aliases = []
+    for assign in tree.find_all(nodes.Assign):
+        aliases.append((_name(assign.target), _name(assign.node)))
+        if isinstance(call := assign.node, nodes.Call) and _name(call.node) == "namespace":
+            aliases += [(f"{_name(assign.target)}.{each.key}", _name(each.value)) for each in call.kwargs]
+    conversations = {"messages"}
+    for _ in aliases:
+        conversations |= {alias for alias, value in aliases if value in conversations}
+
+    loops = list(tree.find_all(nodes.For))
+    contents = {f"{_name(loop.target)}.content" for loop in loops if _name(loop.iter) in conversations}
+    names = {id(loop): contents | {"content"} for loop in loops}
+    for macro in tree.find_all(nodes.Macro):
+        bound = set()
+        for call in (call for call in tree.find_all(nodes.Call) if _name(call.node) == macro.name):
+            given = [*zip((argument.name for argument in macro.args), call.args, strict=False)]
+            given += [(each.key, each.value) for each in call.kwargs]
+            bound |= {parameter for parameter, value in given if _name(value) in contents}
+        names |= {id(loop): contents | bound for loop in macro.find_all(nodes.For)}
+    return any(_name(loop.iter) in names[id(loop)] for loop in loops)
+
+
+def _name(node: nodes.Node | None) -> str:
+    """`a.b` for the expressions `a.b` and `a["b"]`, and for any slice or filter of them."""
+    match node:
+        case nodes.Name():
+            return node.name
+        case nodes.NSRef():
+            return f"{node.name}.{node.attr}"
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
+            return f"{_name(node.node)}.{key}"
+        case nodes.Filter() | nodes.Getitem(arg=nodes.Slice()):
+            return _name(node.node)
+    return "?"
