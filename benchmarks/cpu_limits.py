@@ -18,7 +18,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.cpu_workloads import Job, make_parser, random_job, report, run_pagejax
 from pagejax import LLM
-from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import Blueprint
 
 GB = 2**30
 NUM_PAGES = 512  # few enough that the job uses them all

@@ -22,7 +22,7 @@ from pagejax.runtime.values.sampling_params import SamplingParams
 
 if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
     from pagejax.runtime.engine.engine import Engine
-    from pagejax.runtime.engine.intake import Prompt
+    from pagejax.runtime.text.intake import Prompt
 
 _logger = logging.getLogger(__name__)
 

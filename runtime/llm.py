@@ -14,11 +14,11 @@ from tqdm import tqdm
 from pagejax.errors import InvalidRequestError
 from pagejax.models import Params
 from pagejax.runtime.device import processes
-from pagejax.runtime.device.mesh import devices_and_sizes
+from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
-from pagejax.runtime.engine.intake import Prompt
 from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.text.chat import Chat, ChatFormat
+from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import RequestOutput

@@ -26,7 +26,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
 
     from pagejax.pallas_kernels.attention.backends import BACKENDS, resolve_backend
     from pagejax.pallas_kernels.cpu import build as cpu_build
-    from pagejax.runtime.device.startup import unused_accelerator_warning
+    from pagejax.runtime.device.setup.startup import unused_accelerator_warning
 
     for device in jax.devices():
         limit = (device.memory_stats() or {}).get("bytes_limit")

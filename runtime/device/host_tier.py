@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels.attention.backends import Buffers
-from pagejax.runtime.device.blueprint import Blueprint, shardings_of
-from pagejax.runtime.device.sizing import GB, host_memory
+from pagejax.runtime.device.setup.blueprint import Blueprint, shardings_of
+from pagejax.runtime.device.setup.sizing import GB, host_memory
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
 
 Caches = tuple[Buffers, ...]

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 from pagejax.runtime.device import host_tier, sampler
-from pagejax.runtime.device.blueprint import SCORE_ROWS, Blueprint, shardings_of
 from pagejax.runtime.device.forward import logits_at, per_rank, write_table
+from pagejax.runtime.device.setup.blueprint import SCORE_ROWS, Blueprint, shardings_of
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS
 
 TABLE_WRITES = 2048

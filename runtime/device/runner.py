@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from pagejax.runtime.device.blueprint import SCORE_ROWS, Blueprint
 from pagejax.runtime.device.forward import StepOutputs, StepState
 from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
 from pagejax.runtime.device.sampler import Scores, TokenTables
+from pagejax.runtime.device.setup.blueprint import SCORE_ROWS, Blueprint
 from pagejax.runtime.device.step_buffer import Bucket
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
 

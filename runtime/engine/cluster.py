@@ -18,9 +18,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pagejax.runtime.device import processes
-from pagejax.runtime.device.blueprint import Blueprint
 from pagejax.runtime.device.runner import Needs, PackedStep, Runner, StepResult
 from pagejax.runtime.device.sampler import TokenTables
+from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import Bucket
 from pagejax.runtime.engine.engine import Engine
 from pagejax.runtime.values.options import EngineOptions

@@ -12,17 +12,17 @@ import jax
 
 from pagejax.models import Params, save_checkpoint
 from pagejax.runtime.device import processes
-from pagejax.runtime.device.blueprint import Blueprint
 from pagejax.runtime.device.host_tier import num_host_pages
 from pagejax.runtime.device.runner import Needs, Runner, StepResult
-from pagejax.runtime.device.startup import check_devices
+from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.setup.startup import check_devices
 from pagejax.runtime.device.weights import Weights
-from pagejax.runtime.engine.intake import Intake, Prompt
 from pagejax.runtime.engine.ledger import Ledger
 from pagejax.runtime.engine.packing import Packer, RankRows
 from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.engine.sample import Sequence as Sample
 from pagejax.runtime.engine.trace import TraceWriter
+from pagejax.runtime.text.intake import Intake, Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
 from pagejax.runtime.values.options import EngineOptions

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pagejax.runtime.device.blueprint import SCORE_ROWS
 from pagejax.runtime.device.sampler import Scores
+from pagejax.runtime.device.setup.blueprint import SCORE_ROWS
 from pagejax.runtime.engine.packing import RankRows
 from pagejax.runtime.engine.sample import Sequence
 from pagejax.runtime.text.tokenizer import Tokenizer

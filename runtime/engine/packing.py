@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pagejax.runtime.device.blueprint import Blueprint
 from pagejax.runtime.device.runner import Needs, PackedStep
 from pagejax.runtime.device.sampler import IN_PROMPT, IS_STOP, ONE_OUTPUT, TokenTables
+from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 from pagejax.runtime.device.transfer import OUT_OF_RANGE
 from pagejax.runtime.engine.sample import Sequence

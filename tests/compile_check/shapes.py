@@ -2,7 +2,7 @@
 
 import json
 
-from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.values.options import EngineOptions
 
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax import LLM, InvalidRequestError, SamplingParams
-from pagejax.runtime.device.mesh import devices_and_sizes
+from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from tests.support.engines import (
     assert_greedy,
     compilations,

@@ -9,8 +9,8 @@ import pytest
 
 from pagejax import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from pagejax.pallas_kernels.attention.xla import backend as xla_backend
-from pagejax.runtime.device import startup
-from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.device.setup import startup
+from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.values.options import EngineOptions
 from tests.support.engines import ROOT, assert_greedy, drain, generate, greedy, prompt
 

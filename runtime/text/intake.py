@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text
-from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.engine.drafts import NgramDrafter
 from pagejax.runtime.engine.sample import PreparedRequest, Sequence
 from pagejax.runtime.text.detokenizer import Detokenizer

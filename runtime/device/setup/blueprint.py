@@ -17,9 +17,9 @@ from jax.typing import DTypeLike
 from pagejax.models import CausalLM, Params, open_model
 from pagejax.pallas_kernels import KVCache, new_kv_cache
 from pagejax.pallas_kernels.attention.backends import resolve_backend
-from pagejax.runtime.device import sizing
 from pagejax.runtime.device.forward import StepOutputs, StepState, forward
 from pagejax.runtime.device.sampler import TokenTables
+from pagejax.runtime.device.setup import sizing
 from pagejax.runtime.device.step_buffer import Bucket, StepInputs
 from pagejax.runtime.device.weights import bytes_to_place
 from pagejax.runtime.values.options import EngineOptions

@@ -6,7 +6,7 @@ import os
 
 from pagejax.pallas_kernels.cpu import build as cpu_build
 from pagejax.pallas_kernels.selfcheck import KernelMismatchError, check_backend
-from pagejax.runtime.device.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import Blueprint
 
 _logger = logging.getLogger(__name__)
 
