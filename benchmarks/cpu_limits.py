@@ -18,7 +18,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.cpu_workloads import Job, make_parser, random_job, report, run_pagejax
 from pagejax import LLM
-from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import draw_up
 
 GB = 2**30
 NUM_PAGES = 512  # few enough that the job uses them all
@@ -46,7 +46,7 @@ def memory(llm: LLM) -> None:
     run_pagejax(llm, random_job([128] * 64, [16] * 64))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(llm.params))
-    pool = NUM_PAGES * Blueprint(llm.engine.options).page_bytes
+    pool = NUM_PAGES * draw_up(llm.engine.options).cache.page_bytes
     print(f"  peak {peak / GB:.2f} GB, weights {weights / GB:.2f} GB, KV pool {pool / GB:.2f} GB")
     report("GB beyond weights and pool", (peak - weights - pool) / GB, at_most=1)
 

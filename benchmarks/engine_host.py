@@ -47,12 +47,13 @@ def median_milliseconds(step: Callable[[], object], between: Callable[[], object
 
 def print_stages(engine: Engine) -> None:
     stages = {
-        "schedule": (engine._router, "schedule"),
-        "pack": (engine._packer, "pack"),
+        "schedule": (engine._loop.router, "schedule"),
+        "pack": (engine._loop._packer, "pack"),
         "dispatch": (engine.runner, "launch"),
-        "record and detokenise": (engine._ledger, "record_result"),
-        "commit": (engine._router, "commit"),
-        "build the outputs": (engine._ledger, "report"),
+        "record": (engine._loop._ledger, "record_result"),
+        "commit": (engine._loop.router, "commit"),
+        "detokenise": (engine._outputs, "apply"),
+        "build the outputs": (engine._outputs, "report"),
     }
     times = collections.defaultdict(list)
 

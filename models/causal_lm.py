@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pagejax.models.config import ModelShape
+from pagejax.models.layer_cache import PagedKV
 from pagejax.models.layers.dense import soft_capped
 from pagejax.models.sharding import MeshLayout
 
@@ -50,6 +51,12 @@ class CausalLM(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """float32 [tokens, vocab] from [tokens, hidden]."""
         raise NotImplementedError
+
+    @property
+    def layer_caches(self) -> tuple[PagedKV, ...]:
+        """What each layer keeps, by the number that it gives `attend`. By default all are alike."""
+        shape = self.shape
+        return (PagedKV(num_kv_heads=shape.num_kv_heads, head_dim=shape.head_dim),) * shape.num_layers
 
     @property
     def params(self) -> Params:

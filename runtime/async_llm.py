@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from pagejax.errors import check_int
-from pagejax.runtime.engine.sample import PreparedRequest
+from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.outputs import RequestOutput
 from pagejax.runtime.values.sampling_params import SamplingParams
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,10 +16,10 @@ from pagejax.models import Params
 from pagejax.runtime.device import processes
 from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
-from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.text.chat import Chat, ChatFormat
 from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import RequestOutput
 from pagejax.runtime.values.sampling_params import SamplingParams
@@ -85,14 +85,16 @@ class LLM:
                 requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
         if self.engine.is_multi_process:
             self._check_same_in_all_processes(requests)
-        outputs = {output.request_id: output for output in run_batch(self.engine, requests, use_tqdm)}
+        # Closed at once, or the traceback of a Ctrl-C that lands here would keep the requests open.
+        with contextlib.closing(run_batch(self.engine, requests, use_tqdm)) as batch_outputs:
+            outputs = {output.request_id: output for output in batch_outputs}
         return [outputs[request.request_id] for request in requests]
 
     def _check_same_in_all_processes(self, requests: Sequence[PreparedRequest]) -> None:
         """Every process makes the same call, and so derives the same plans without a word between them."""
         if (policy := self.engine.options.scheduling_policy) in ("aging", "deadline"):
             raise ValueError(f"On several hosts, LLM cannot use the policy {policy}: their clocks differ.")
-        scheduled = [request.sequences[0].for_scheduler for request in requests]
+        scheduled = [request.samples[0] for request in requests]
         processes.check_same(
             {
                 "the prompts": [request.prompt_token_ids for request in requests],
@@ -180,7 +182,9 @@ class LLM:
         self.close()
 
 
-def run_batch(engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: bool) -> Iterator[RequestOutput]:
+def run_batch(
+    engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: bool
+) -> Generator[RequestOutput]:
     """Yields every output, each request's finished one last. An interruption leaves the engine empty."""
     load = engine.stats()
     if load.num_waiting or any(rank.num_running for rank in load.ranks):

@@ -1,8 +1,6 @@
 """The layers that all families share. Activations are [tokens, features] and weights [out, in]."""
 
 import functools
-import math
-import os
 from collections.abc import Callable, Mapping
 
 import jax
@@ -13,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pagejax.models.config import DecoderConfig
 from pagejax.models.sharding import Axes, MeshLayout
-from pagejax.pallas_kernels.cpu import calls as cpu
+from pagejax.pallas_kernels.matmul.dense import dense_matmul
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -24,30 +22,13 @@ ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
 
-_FEW_TOKENS = 64
-_MAX_PARTS = 8
-
 
 def linear(x: jax.Array, weight: jax.Array, layout: MeshLayout, dtype: DTypeLike | None = None) -> jax.Array:
     """[tokens, in] times [out, in] gives [tokens, out], in `dtype` if there is one."""
-    if layout.platform == "cpu" and layout.mesh and layout.mesh.size == 1 and cpu.serves_linear(x, weight):
-        return cpu.linear(x, weight).astype(dtype or jnp.result_type(x, weight))
-    if layout.platform == "cpu" and len(x) == 1 and layout.num_shards("heads") == 1:
-        return _one_token_on_cpu(x, weight, dtype)
-    if layout.platform == "cpu" and len(x) <= _FEW_TOKENS * layout.num_shards("tokens"):
-        # With few tokens XLA's CPU product is faster with the weight on the left. The barriers keep it there.
-        product = jnp.matmul(weight, lax.optimization_barrier(x.T), preferred_element_type=dtype)
-        return jnp.transpose(lax.optimization_barrier(product))
-    return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
-
-
-def _one_token_on_cpu(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None) -> jax.Array:
-    """XLA gives a matrix-vector product one core, which cannot fill the memory bus, but spreads a batch."""
-    num_parts = math.gcd(len(weight), os.cpu_count() or 1, _MAX_PARTS)
-    parts = weight.reshape(num_parts, -1, weight.shape[1])
-    copies = lax.optimization_barrier(jnp.broadcast_to(x, (num_parts, x.shape[1])))
-    product = jnp.einsum("poi,pi->po", parts, copies, preferred_element_type=dtype)
-    return jnp.reshape(lax.optimization_barrier(product), (1, -1))
+    token_shards, weight_shards = layout.num_shards("tokens"), layout.num_shards("heads")
+    return dense_matmul(
+        x, weight, layout.platform, token_shards=token_shards, weight_shards=weight_shards, dtype=dtype
+    )
 
 
 def param(shape: tuple[int, ...], axes: Axes | None = None) -> nnx.Param[jax.Array]:

@@ -25,7 +25,7 @@ from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOut
 
 if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
-    from pagejax.runtime.engine.sample import PreparedRequest
+    from pagejax.runtime.values.messages import PreparedRequest
     from pagejax.runtime.values.outputs import RequestOutput
 
 _SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -50,7 +50,7 @@ def forward(
     state: StepState,
     buffer: jax.Array,
     *,
-    like: KVCache,
+    abstract_caches: Sequence[KVCache],
     bucket: Bucket,
     mesh: Mesh,
     interpret: bool,
@@ -60,7 +60,10 @@ def forward(
     page_table, batch, token_ids, positions, row_tokens, rows = unpack(
         buffer, state.page_table, state.last_tokens
     )
-    caches = [dataclasses.replace(like, buffers=buffers) for buffers in state.caches]
+    caches = [
+        dataclasses.replace(cache, buffers=buffers)
+        for cache, buffers in zip(abstract_caches, state.caches, strict=True)
+    ]
 
     def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
         options |= {"decode_only": bucket.decode_only, "interpret": interpret}

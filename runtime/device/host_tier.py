@@ -10,33 +10,21 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels.attention.backends import Buffers
-from pagejax.runtime.device.setup.blueprint import Blueprint, shardings_of
-from pagejax.runtime.device.setup.sizing import GB, host_memory
-from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
+from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, shardings_of, to_devices
 
 Caches = tuple[Buffers, ...]
 
 _BATCH = 8  # pages per rank and transfer
 
 
-def num_host_pages(blueprint: Blueprint) -> int:
-    size = blueprint.options.host_cache_gb
-    page_bytes = blueprint.page_bytes * blueprint.mesh.shape["tensor"]
-    if size and not page_bytes <= size * GB <= host_memory():
-        raise ValueError(
-            f"host_cache_gb is {size}, but must lie between one page ({page_bytes / GB:.2g} GB) "
-            f"and this host's memory ({host_memory() / GB:.0f} GB)."
-        )
-    return int(size * GB // page_bytes)
-
-
 class HostTier:
-    """One pool for all ranks: an array [host pages, layers, ...] for each buffer of the backend's layout."""
+    """One pool for all ranks: an array [host pages, buffers, ...] for each shape of buffer in the cache."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self._by_rank = blueprint.by_rank
+        self._by_rank = blueprint.target.by_rank
         self._batches = _abstract_batches(blueprint)
-        self._pool = [np.empty((num_host_pages(blueprint), *b.shape[1:]), b.dtype) for b in self._batches]
+        self._pool = [np.empty((blueprint.pool.num_host_pages, *b.shape[1:]), b.dtype) for b in self._batches]
         self._arriving: list[tuple[np.ndarray, Sequence[jax.Array]]] = []
 
     def save(self, read_pages: Callable[..., Any], caches: Caches, saves: Sequence[Pairs]) -> None:
@@ -69,43 +57,54 @@ class HostTier:
 
 
 def lower_read(blueprint: Blueprint) -> jax.stages.Lowered:
-    def read_pages(caches: Caches, pages: jax.Array) -> list[jax.Array]:
-        layers_by_buffer = zip(*caches, strict=True)
-        return [jnp.stack([layer[pages] for layer in layers], axis=1) for layers in layers_by_buffer]
+    groups = _buffers_by_shape(blueprint).values()
 
-    mesh, (cache_spec, batch_spec) = blueprint.mesh, _specs(blueprint)
-    in_specs = (cache_spec, P("data"))
+    def read_pages(caches: Caches, pages: jax.Array) -> list[jax.Array]:
+        buffers = jax.tree.leaves(caches)
+        return [jnp.stack([buffers[index][pages] for index in group], axis=1) for group in groups]
+
+    target, (cache_spec, batch_spec) = blueprint.target, _specs(blueprint)
+    in_specs, mesh = (cache_spec, P("data")), target.mesh
     sharded = jax.shard_map(read_pages, mesh=mesh, in_specs=in_specs, out_specs=batch_spec, check_vma=False)
     jitted = jax.jit(sharded, out_shardings=NamedSharding(mesh, P() if mesh.is_multi_process else batch_spec))
-    return jitted.lower(blueprint.abstract_state.caches, blueprint.on_each_rank((_BATCH,)))
+    return jitted.lower(blueprint.abstract_state.caches, target.on_each_rank((_BATCH,)))
 
 
 def lower_write(blueprint: Blueprint) -> jax.stages.Lowered:
+    groups = _buffers_by_shape(blueprint).values()
+
     def write_pages(caches: Caches, pages: jax.Array, batches: list[jax.Array]) -> Any:
-        old, structure = jax.tree.flatten(caches)
-        new = [batch[:, layer] for layer in range(len(caches)) for batch in batches]
-        written = [buffer.at[pages].set(part, mode="drop") for buffer, part in zip(old, new, strict=True)]
-        return jax.tree.unflatten(structure, written)
+        buffers, structure = jax.tree.flatten(caches)
+        for group, batch in zip(groups, batches, strict=True):
+            for place, index in enumerate(group):
+                buffers[index] = buffers[index].at[pages].set(batch[:, place], mode="drop")
+        return jax.tree.unflatten(structure, buffers)
 
     caches, (cache_spec, batch_spec) = blueprint.abstract_state.caches, _specs(blueprint)
-    in_specs = (cache_spec, P("data"), batch_spec)
-    sharded = jax.shard_map(
-        write_pages, mesh=blueprint.mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False
-    )
+    in_specs, mesh = (cache_spec, P("data"), batch_spec), blueprint.target.mesh
+    sharded = jax.shard_map(write_pages, mesh=mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False)
     jitted = jax.jit(sharded, donate_argnums=0, out_shardings=shardings_of(caches))
-    return jitted.lower(caches, blueprint.on_each_rank((_BATCH,)), _abstract_batches(blueprint))
+    return jitted.lower(caches, blueprint.target.on_each_rank((_BATCH,)), _abstract_batches(blueprint))
+
+
+def _buffers_by_shape(blueprint: Blueprint) -> dict[jax.ShapeDtypeStruct, list[int]]:
+    """The places of each shape among the buffers of all layers. Those of one shape travel as one array."""
+    groups: dict[jax.ShapeDtypeStruct, list[int]] = {}
+    for index, buffer in enumerate(jax.tree.leaves(blueprint.abstract_state.caches)):
+        groups.setdefault(buffer, []).append(index)
+    return groups
 
 
 def _specs(blueprint: Blueprint) -> tuple[P, P]:
-    """How the cache is sharded, and a batch, which has the layer as its second axis."""
-    spec = blueprint.abstract_cache.partition_spec("data", "tensor")
+    """How the backend shards any cache, and a batch, which stacks buffers along its second axis."""
+    spec = blueprint.abstract_caches[0].partition_spec("data", "tensor")
     return spec, P("data", None, *tuple(spec)[1:])
 
 
 def _abstract_batches(blueprint: Blueprint) -> list[jax.ShapeDtypeStruct]:
-    sharding = NamedSharding(blueprint.mesh, _specs(blueprint)[1])
-    leading = (blueprint.num_ranks * _BATCH, blueprint.shape.num_layers)
+    sharding = NamedSharding(blueprint.target.mesh, _specs(blueprint)[1])
+    num_pages = blueprint.target.num_ranks * _BATCH
     return [
-        jax.ShapeDtypeStruct((*leading, *buffer.shape[1:]), buffer.dtype, sharding=sharding)
-        for buffer in blueprint.abstract_cache.buffers
+        jax.ShapeDtypeStruct((num_pages, len(group), *buffer.shape[1:]), buffer.dtype, sharding=sharding)
+        for buffer, group in _buffers_by_shape(blueprint).items()
     ]

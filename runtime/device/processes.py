@@ -1,4 +1,4 @@
-"""Joining several hosts into one JAX program, and making sure that they agree."""
+"""Joining the processes of several machines into one JAX program, and making sure that they agree."""
 
 import dataclasses
 import hashlib
@@ -39,14 +39,14 @@ def join(options: EngineOptions) -> None:
 def check_same_options(options: EngineOptions) -> None:
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     shared = {name: getattr(value, "__name__", value) for name, value in values.items()}
-    # They round unlike XLA, and hosts that pick different tokens fall out of step.
+    # They round unlike XLA, and processes that pick different tokens fall out of step.
     cpu_kernels = jax.default_backend() == "cpu" and is_enabled()
     installed = {"version": __version__, "whether the CPU kernels are on": cpu_kernels}
     check_same({name: shared[name] for name in shared if name not in _OWN_TO_EACH_PROCESS} | installed)
 
 
 def check_same_weights(leaves: list[jax.Array]) -> None:
-    """Compares a few of the vectors that every host holds whole, which tells two checkpoints apart."""
+    """Compares a few of the vectors that every process holds whole, which tells two checkpoints apart."""
     whole = [leaf for leaf in leaves if leaf.ndim == 1 and leaf.is_fully_replicated]
     digest = hashlib.blake2b(b"".join(np.asarray(leaf).tobytes() for leaf in whole[-8:]), digest_size=8)
     check_same({"the model's weights": digest.hexdigest()})

@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
+from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device import host_tier, sampler
-from pagejax.runtime.device.forward import logits_at, per_rank, write_table
-from pagejax.runtime.device.setup.blueprint import SCORE_ROWS, Blueprint, shardings_of
-from pagejax.runtime.device.step_buffer import NUM_CONTROLS
+from pagejax.runtime.device.forward import StepOutputs, StepState, forward, logits_at, per_rank, write_table
+from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.step_buffer import NUM_CONTROLS, SCORE_ROWS, Bucket, StepInputs
+from pagejax.runtime.device.transfer import shardings_of
 
 TABLE_WRITES = 2048
 """Page-table entries per call, where a hit in the prefix cache brings more than a step's buffer holds."""
@@ -34,12 +35,12 @@ class Programs:
     def __getitem__(self, key: Key) -> jax.stages.Compiled:
         if key not in self._compiled:
             start = time.perf_counter()
-            self._compiled[key] = self._lower(key).compile()
+            self._compiled[key] = self.lower(key).compile()
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[key]
 
     def compile_all(self, show_progress: bool) -> None:
-        buckets = self._blueprint.buckets
+        buckets = self._blueprint.batch.buckets
         keys: list[Key] = [("forward", bucket) for bucket in buckets]
         for num_rows in sorted({bucket.num_rows for bucket in buckets}):
             keys += [(stage, num_rows) for stage in ("adjust", "truncate", "draw", "score")]
@@ -55,25 +56,24 @@ class Programs:
         ):
             futures = {}
             for key in keys:
-                futures[key] = pool.submit(self._lower(key).compile)
+                futures[key] = pool.submit(self.lower(key).compile)
                 futures[key].add_done_callback(lambda _: progress.update())
             self._compiled |= {key: future.result() for key, future in futures.items()}
         self.compile_seconds += time.perf_counter() - start
 
-    def _lower(self, key: Key) -> jax.stages.Lowered:
+    def lower(self, key: Key) -> jax.stages.Lowered:
         name, size = key
-        with self._blueprint.tracing():
+        with self._blueprint.target.tracing():
             return _LOWERINGS[name](self._blueprint, size)
 
 
 def _logits_and_rows(b: Blueprint, num_rows: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    return b.on_each_rank((num_rows, b.shape.vocab_size), jnp.float32), b.on_each_rank(
-        (num_rows, NUM_CONTROLS)
-    )
+    logits = b.target.on_each_rank((num_rows, b.vocab_size), jnp.float32)
+    return logits, b.target.on_each_rank((num_rows, NUM_CONTROLS))
 
 
 def _replicated(b: Blueprint, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(b.mesh, P()))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=b.target.replicated)
 
 
 def _allocate(b: Blueprint, _: None) -> jax.stages.Lowered:
@@ -85,19 +85,51 @@ def _allocate(b: Blueprint, _: None) -> jax.stages.Lowered:
     return jax.jit(allocate, out_shardings=shardings_of(abstract)).lower()
 
 
+def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
+    """The step for one bucket: `(weights, state, buffer) -> (state, outputs)`, with the state donated."""
+    target = b.target
+
+    def step(params: StepWeights, state: StepState, buffer: jax.Array) -> tuple[StepState, StepOutputs]:
+        return forward(
+            b.step_form.module(params),
+            state,
+            buffer,
+            abstract_caches=b.abstract_caches,
+            bucket=bucket,
+            mesh=target.mesh,
+            interpret=target.interpret,
+        )
+
+    outputs = StepOutputs._make([target.readable, target.by_rank, target.by_rank])
+    jitted = jax.jit(
+        step,
+        donate_argnames="state",
+        out_shardings=(shardings_of(b.abstract_state), outputs),
+        compiler_options=target.compiler_options,
+    )
+    buffer = target.on_each_rank((sum(StepInputs.sizes(bucket)),))
+    return jitted.lower(b.step_form.abstract, b.abstract_state, buffer)
+
+
 def _adjust(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
-    allowed = b.on_each_rank((num_rows, -(-b.shape.vocab_size // 32)))
-    jitted = jax.jit(per_rank(sampler.adjust, b.mesh), donate_argnums=2, out_shardings=b.by_rank)
+    allowed = b.target.on_each_rank((num_rows, -(-b.vocab_size // 32)))
+    jitted = jax.jit(
+        per_rank(sampler.adjust, b.target.mesh), donate_argnums=2, out_shardings=b.target.by_rank
+    )
     return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_tables, allowed)
 
 
 def _truncate(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
-    jitted = jax.jit(per_rank(sampler.truncate, b.mesh), out_shardings=b.by_rank)
-    return jitted.lower(*_logits_and_rows(b, num_rows), b.on_each_rank((1,), jnp.bool_))
+    jitted = jax.jit(per_rank(sampler.truncate, b.target.mesh), out_shardings=b.target.by_rank)
+    return jitted.lower(*_logits_and_rows(b, num_rows), b.target.on_each_rank((1,), jnp.bool_))
 
 
 def _draw(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
-    jitted = jax.jit(per_rank(sampler.draw, b.mesh), donate_argnums=2, out_shardings=(b.readable, b.by_rank))
+    jitted = jax.jit(
+        per_rank(sampler.draw, b.target.mesh),
+        donate_argnums=2,
+        out_shardings=(b.target.readable, b.target.by_rank),
+    )
     return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_state.last_tokens)
 
 
@@ -107,27 +139,27 @@ def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
             return sampler.score_processed(logits, rows, tokens)
         return sampler.score(logits, tokens)
 
-    tokens = b.on_each_rank((num_rows,)).update(sharding=b.readable)
-    return jax.jit(per_rank(score, b.mesh), out_shardings=b.readable).lower(
+    tokens = b.target.on_each_rank((num_rows,)).update(sharding=b.target.readable)
+    return jax.jit(per_rank(score, b.target.mesh), out_shardings=b.target.readable).lower(
         *_logits_and_rows(b, num_rows), tokens
     )
 
 
 def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
     def score_prompt(
-        params: list[jax.Array], hidden: jax.Array, indices: jax.Array, tokens: jax.Array
+        params: StepWeights, hidden: jax.Array, indices: jax.Array, tokens: jax.Array
     ) -> sampler.Scores:
-        logits = logits_at(b.module(params), hidden, indices, b.mesh)
-        return per_rank(sampler.score, b.mesh)(logits, tokens)
+        logits = logits_at(b.step_form.module(params), hidden, indices, b.target.mesh)
+        return per_rank(sampler.score, b.target.mesh)(logits, tokens)
 
-    chunk = b.on_each_rank((SCORE_ROWS,))
-    jitted = jax.jit(score_prompt, out_shardings=b.readable)
-    return jitted.lower(b.abstract_leaves, b.abstract_state.hidden, chunk, chunk)
+    chunk = b.target.on_each_rank((SCORE_ROWS,))
+    jitted = jax.jit(score_prompt, out_shardings=b.target.readable)
+    return jitted.lower(b.step_form.abstract, b.abstract_state.hidden, chunk, chunk)
 
 
 def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:
-    entries = b.on_each_rank((TABLE_WRITES,))
-    jitted = jax.jit(per_rank(write_table, b.mesh), donate_argnums=0, out_shardings=b.by_rank)
+    entries = b.target.on_each_rank((TABLE_WRITES,))
+    jitted = jax.jit(per_rank(write_table, b.target.mesh), donate_argnums=0, out_shardings=b.target.by_rank)
     return jitted.lower(b.abstract_state.page_table, entries, entries)
 
 
@@ -136,15 +168,17 @@ def _load_slot(b: Blueprint, _: None) -> jax.stages.Lowered:
         return jax.tree.map(lambda table, new: table.at[slot[0]].set(new, mode="drop"), tables, row)
 
     in_specs = (P("data"), P("data"), P())
-    sharded = jax.shard_map(load_slot, mesh=b.mesh, in_specs=in_specs, out_specs=P("data"), check_vma=False)
+    sharded = jax.shard_map(
+        load_slot, mesh=b.target.mesh, in_specs=in_specs, out_specs=P("data"), check_vma=False
+    )
     row = jax.tree.map(lambda table: _replicated(b, table.shape[1:], table.dtype), b.abstract_tables)
-    jitted = jax.jit(sharded, donate_argnums=0, out_shardings=b.by_rank)
-    return jitted.lower(b.abstract_tables, b.on_each_rank((1,)), row)
+    jitted = jax.jit(sharded, donate_argnums=0, out_shardings=b.target.by_rank)
+    return jitted.lower(b.abstract_tables, b.target.on_each_rank((1,)), row)
 
 
 _LOWERINGS: dict[str, Callable[[Blueprint, Any], jax.stages.Lowered]] = {
     "allocate": _allocate,
-    "forward": Blueprint.lower_forward,
+    "forward": _forward,
     "adjust": _adjust,
     "truncate": _truncate,
     "draw": _draw,

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.forward import StepOutputs, StepState
 from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
 from pagejax.runtime.device.sampler import Scores, TokenTables
-from pagejax.runtime.device.setup.blueprint import SCORE_ROWS, Blueprint
-from pagejax.runtime.device.step_buffer import Bucket
+from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.step_buffer import SCORE_ROWS, Bucket
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
 
 
@@ -57,7 +58,7 @@ class Runner:
     def __init__(self, blueprint: Blueprint) -> None:
         self.programs = Programs(blueprint)
         self._blueprint = blueprint
-        self._by_rank = blueprint.by_rank
+        self._by_rank, self._num_ranks = blueprint.target.by_rank, blueprint.target.num_ranks
         self._host_tier = HostTier(blueprint) if blueprint.options.host_cache_gb else None
         self._all_allowed: dict[int, jax.Array] = {}
         self._state: StepState
@@ -92,13 +93,13 @@ class Runner:
         self.release()
         self._host_tier = None
 
-    def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
+    def launch(self, weights: StepWeights, step: PackedStep) -> StepResult:
         self._prepare(step)
         forward = self.programs["forward", step.bucket]
-        self._state, outputs = forward(params, self._state, self._put(step.buffer))
+        self._state, outputs = forward(weights, self._state, self._put(step.buffer))
         tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, None)
         prompt_scores = [
-            self.programs["score_prompt", None](params, self._state.hidden, *map(self._put, chunk))
+            self.programs["score_prompt", None](weights, self._state.hidden, *map(self._put, chunk))
             for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
         ]
         for array in itertools.chain([tokens], scores or (), *prompt_scores):
@@ -116,9 +117,7 @@ class Runner:
             page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))
             self._state = self._state._replace(page_table=page_table)
         for rank, slot, rows in step.slot_loads:
-            slots = np.where(np.arange(self._blueprint.num_ranks) == rank, slot, OUT_OF_RANGE).astype(
-                np.int32
-            )
+            slots = np.where(np.arange(self._num_ranks) == rank, slot, OUT_OF_RANGE).astype(np.int32)
             replicated = TokenTables(*(to_devices(row, self._by_rank.update(spec=P())) for row in rows))
             self._tables = self.programs["load_slot", None](self._tables, self._put(slots), replicated)
 
@@ -130,7 +129,7 @@ class Runner:
             logits, self._tables = self.programs["adjust", num_rows](logits, rows, self._tables, allowed)
         for limit in (Needs.TOP_K, Needs.TOP_P):
             if needs & limit:
-                by_count = np.full(self._blueprint.num_ranks, limit is Needs.TOP_K)
+                by_count = np.full(self._num_ranks, limit is Needs.TOP_K)
                 logits = self.programs["truncate", num_rows](logits, rows, self._put(by_count))
         if needs != Needs.SCORE:
             tokens, last_tokens = self.programs["draw", num_rows](logits, rows, self._state.last_tokens)
@@ -142,7 +141,7 @@ class Runner:
 
     def _allow_all(self, num_rows: int) -> jax.Array:
         if num_rows not in self._all_allowed:
-            shape = (self._blueprint.num_ranks * num_rows, -(-self._blueprint.shape.vocab_size // 32))
+            shape = (self._num_ranks * num_rows, -(-self._blueprint.vocab_size // 32))
             ones = np.full(shape, -1, np.int32)
             self._all_allowed[num_rows] = jax.make_array_from_callback(shape, self._by_rank, ones.__getitem__)
         return self._all_allowed[num_rows]

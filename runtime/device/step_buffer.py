@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+SCORE_ROWS = 64
+"""Prompt logprobs are computed this many tokens at a time, which bounds their memory."""
+
 
 class Bucket(NamedTuple):
     """The static sizes of one model program, per rank."""

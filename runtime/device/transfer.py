@@ -13,6 +13,10 @@ OUT_OF_RANGE = 2**31 - 1
 Pairs = Sequence[tuple[int, int]]
 
 
+def shardings_of(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
 def to_devices(array: np.ndarray, sharding: NamedSharding) -> Any:
     """An argument for a compiled program. With one process, the call itself makes the transfer."""
     if sharding.is_fully_addressable:

@@ -9,63 +9,69 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pagejax.models import BoundModel
 from pagejax.models.causal_lm import Params, check_shapes
+from pagejax.models.step_form import StepForm, StepWeights
+
+
+class UnavailableError(RuntimeError):
+    """The engine cannot step at present, and nothing has changed."""
 
 
 class Weights:
     """A caller's arrays are used in place where they already fit, and are never donated or changed."""
 
-    def __init__(self, abstract: Params, load: Callable[[], Params], params: Params | None) -> None:
+    def __init__(self, model: BoundModel, form: StepForm, seed: int, params: Params | None) -> None:
         self.version = 0
-        self._abstract = abstract
-        self._load: Callable[[], Params] | None = None  # set while loading again would give the same weights
-        self._leaves: list[jax.Array] | None = None
+        self._model, self._form, self._seed = model, form, seed
+        self._are_the_models = params is None  # so that loading again would give the same weights
+        self._weights: StepWeights | None = None
         self._watched: list[jax.Array] = []  # all that a caller holds, and so could delete under the engine
         self._is_lent = False
         if params is None:
-            self._load = load
             self.restore()
         else:
-            self._adopt(params)
+            self._adopt(params, version=0)
 
-    def leaves(self) -> list[jax.Array]:
-        """What the programs take: flattening the tree in every step would slow its dispatch."""
-        if self._leaves is None:
-            raise RuntimeError("sleep(level=2) released the weights. Call update_params or wake_up first.")
+    def for_step(self) -> StepWeights:
+        if self._weights is None:
+            raise UnavailableError(
+                "sleep(level=2) released the weights. Call update_params or wake_up first."
+            )
         if any(map(_is_deleted, self._watched)):
-            raise RuntimeError(
+            raise UnavailableError(
                 "The weights that this engine uses were donated or deleted, probably by a training step. "
                 "Call update_params with the new ones first."
             )
-        return self._leaves
+        return self._weights
 
     def lend(self) -> Params:
         """A new tree of the engine's own arrays."""
-        leaves = self.leaves()
+        weights = self.for_step()
         if not self._is_lent:
-            self._watched, self._is_lent = self._watched + leaves, True
-        params: Params = jax.tree.unflatten(jax.tree.structure(self._abstract), leaves)
-        return params
+            self._watched, self._is_lent = self._watched + weights, True
+        return self._form.to_params(weights)
 
     def update(self, params: Params) -> None:
         """Keeps the old weights if the new ones are refused."""
-        self._adopt(params)
-        self._load = None
-        self.version += 1
+        self._adopt(params, self.version + 1)
 
     def release(self) -> None:
-        self._leaves, self._watched, self._is_lent = None, [], False
+        self._weights, self._watched, self._is_lent = None, [], False
 
     def restore(self) -> None:
-        if self._leaves is None:
-            if self._load is None:
+        if self._weights is None:
+            if not self._are_the_models:
                 raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
-            self._leaves = jax.tree.leaves(self._load())
+            self._weights = self._form.from_params(self._model.load_params(self._seed))
 
-    def _adopt(self, params: Params) -> None:
-        leaves, targets = _checked_leaves(self._abstract, params), jax.tree.leaves(self._abstract)
+    def _adopt(self, params: Params, version: int) -> None:
+        targets, structure = jax.tree.flatten(self._model.abstract_params)
+        leaves = _checked_leaves(self._model.abstract_params, params)
         borrowed = [leaf for leaf, target in zip(leaves, targets, strict=True) if _fits(leaf, target)]
-        self._leaves, self._watched, self._is_lent = _place(leaves, targets), borrowed, False
+        weights = self._form.from_params(jax.tree.unflatten(structure, _place(leaves, targets)))
+        self._are_the_models = self._is_lent = False
+        self._weights, self._watched, self.version = weights, borrowed, version
 
 
 def bytes_to_place(abstract: Params, params: Params | None) -> int:

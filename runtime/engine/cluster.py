@@ -1,10 +1,9 @@
-"""The binary on several hosts: process 0 schedules, and the others launch each step that it sends them."""
+"""The binary in several processes: process 0 schedules, and the others launch the steps that it sends."""
 
 import atexit
 import contextlib
 import dataclasses
 import enum
-import itertools
 import logging
 import os
 import sys
@@ -15,8 +14,10 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from flax import serialization
 from jax.experimental import multihost_utils
 
+from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device import processes
 from pagejax.runtime.device.runner import Needs, PackedStep, Runner, StepResult
 from pagejax.runtime.device.sampler import TokenTables
@@ -27,7 +28,8 @@ from pagejax.runtime.values.options import EngineOptions
 
 _logger = logging.getLogger(__name__)
 
-_FIRST_FRAME, _NEXT_FRAME = 2**13, 2**18  # words; fixed, so that sending never compiles
+_FIRST_FRAME, _NEXT_FRAME = 2**15, 2**20  # bytes; fixed, so that sending never compiles
+_LENGTH_BYTES = 8
 _KEEP_ALIVE_SECONDS = 2.0
 _LAST_WORDS_SECONDS = 2.0
 
@@ -50,11 +52,11 @@ def lead_or_follow(options: EngineOptions) -> Engine:
     is_leader = jax.process_index() == 0
     own_options = options if is_leader else dataclasses.replace(options, trace_file=None)
     engine = Engine(own_options, make_runner=_Leader if is_leader else Runner)
-    _broadcast([np.zeros(_FIRST_FRAME, np.int32)] if is_leader else None)  # compiles both frames
+    _broadcast(bytes(_FIRST_FRAME))  # compiles both frames
     if isinstance(engine.runner, _Leader):
         engine.runner.start()
         return engine
-    _follow(engine.runner, jax.tree.leaves(engine.params), options.data_parallel_size)
+    _follow(engine.runner, engine.weights.for_step())
 
 
 class _Leader(Runner):
@@ -69,16 +71,16 @@ class _Leader(Runner):
         threading.Thread(target=self._keep_alive, name="pagejax-keep-alive", daemon=True).start()
         atexit.register(self.close)
 
-    def launch(self, params: list[jax.Array], step: PackedStep) -> StepResult:
-        with self._announced(_Order.STEP, _encode(step)):
-            return super().launch(params, step)
+    def launch(self, weights: StepWeights, step: PackedStep) -> StepResult:
+        with self._announced(_Order.STEP, [getattr(step, each.name) for each in dataclasses.fields(step)]):
+            return super().launch(weights, step)
 
     def warm_up(self, show_progress: bool) -> None:
         with self._announced(_Order.WARM_UP):
             super().warm_up(show_progress)
 
     def recover(self) -> None:
-        """The hosts' states cannot be brought back in line, so a failed step ends the cluster."""
+        """The processes' states cannot be brought back in line, so a failed step ends the cluster."""
         if self.is_allocated:
             self._give_up("A step failed or was interrupted.")
 
@@ -95,12 +97,12 @@ class _Leader(Runner):
                     pass
 
     @contextlib.contextmanager
-    def _announced(self, order: _Order, parts: Sequence[np.ndarray] = ()) -> Iterator[None]:
+    def _announced(self, order: _Order, fields: Sequence[Any] = ()) -> Iterator[None]:
         with self._lock:
             if self._closed.is_set():
                 raise RuntimeError("The cluster has ended.")
             try:
-                _broadcast([np.array([order], np.int32), *parts])
+                _broadcast(serialization.msgpack_serialize(_plain([order, fields]), in_place=True))
             except Exception as error:
                 self._give_up(f"A host was lost: {str(error)[:300]}")
                 raise RuntimeError("A host was lost.") from error
@@ -110,7 +112,7 @@ class _Leader(Runner):
         if not self._closed.is_set():
             self._closed.set()
             _logger.error("%s Ending this process.", reason)
-            # Open requests get their errors first. A normal exit would wait for the lost host.
+            # Open requests get their errors first. A normal exit would wait for the lost process.
             threading.Thread(target=_exit_soon).start()
 
 
@@ -119,13 +121,13 @@ def _exit_soon() -> NoReturn:
     os._exit(1)
 
 
-def _follow(runner: Runner, params: list[jax.Array], num_ranks: int) -> NoReturn:
+def _follow(runner: Runner, weights: StepWeights) -> NoReturn:
     _logger.info("Process %d follows process 0.", jax.process_index())
     try:
         while True:
-            (order,), *parts = _broadcast(None)
+            order, step = serialization.msgpack_restore(_broadcast(b""))
             if order == _Order.STEP:
-                runner.launch(params, _decode(parts, num_ranks))
+                runner.launch(weights, _step_of(*step))
             elif order == _Order.WARM_UP:
                 runner.warm_up(show_progress=False)
             elif order == _Order.CLOSE:
@@ -135,49 +137,27 @@ def _follow(runner: Runner, params: list[jax.Array], num_ranks: int) -> NoReturn
         os._exit(1)
 
 
-def _broadcast(parts: Sequence[np.ndarray] | None) -> list[np.ndarray]:
-    """Process 0's int32 arrays, flattened. The message is its length, the parts' sizes and then the parts."""
-    message = np.zeros(0, np.int32)
-    if parts is not None:
-        sizes = [part.size for part in parts]
-        header = np.array([2 + len(sizes) + sum(sizes), len(sizes), *sizes], np.int32)
-        message = np.concatenate([header, *map(np.ravel, parts)])
+def _broadcast(data: bytes) -> bytes:
+    """Process 0's bytes. They travel behind their length, in frames of fixed sizes."""
+    message = len(data).to_bytes(_LENGTH_BYTES) + data
 
-    def frame(start: int, size: int) -> np.ndarray:
-        own = message[start : start + size]
-        return np.asarray(multihost_utils.broadcast_one_to_all(np.pad(own, (0, size - len(own)))))
+    def frame(start: int, size: int) -> bytes:
+        own = np.frombuffer(message[start : start + size].ljust(size, b"\0"), np.int32)
+        return np.asarray(multihost_utils.broadcast_one_to_all(own)).tobytes()
 
     first = frame(0, _FIRST_FRAME)
-    words = np.concatenate(
-        [first, *(frame(at, _NEXT_FRAME) for at in range(_FIRST_FRAME, first[0], _NEXT_FRAME))]
-    )
-    start = 2 + words[1]
-    edges = itertools.accumulate(words[2:start], initial=start)
-    return [words[begin:end] for begin, end in itertools.pairwise(edges)]
+    end = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES])
+    rest = (frame(start, _NEXT_FRAME) for start in range(_FIRST_FRAME, end, _NEXT_FRAME))
+    return b"".join([first, *rest])[_LENGTH_BYTES:end]
 
 
-def _encode(step: PackedStep) -> list[np.ndarray]:
-    parts: list[Any] = [[*step.bucket, step.needs], step.buffer, [] if step.allowed is None else step.allowed]
-    parts += [*step.table_writes, *step.prompt_targets, *step.page_saves, *step.page_loads]
-    for rank, slot, tables in step.slot_loads:
-        parts += [[rank, slot], tables.marks, tables.bias.view(np.int32)]
-    return [np.asarray(part, np.int32) for part in parts]
+def _plain(value: Any) -> Any:
+    """As MessagePack takes it. Pickle would let whoever reaches the unguarded collectives run code."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return int(value) if isinstance(value, enum.Enum) else value
 
 
-def _decode(parts: list[np.ndarray], num_ranks: int) -> PackedStep:
-    header, buffer, allowed, *rest = parts
-    *sizes, needs = header.tolist()
-    bucket = Bucket._make(sizes)._replace(decode_only=bool(sizes[-1]))
-    pairs = [part.reshape(-1, 2).tolist() for part in rest[: 4 * num_ranks]]
-    loads = rest[4 * num_ranks :]
-    return PackedStep(
-        bucket,
-        buffer,
-        Needs(needs),
-        allowed.reshape(num_ranks * bucket.num_rows, -1) if allowed.size else None,
-        [
-            (int(place[0]), int(place[1]), TokenTables(marks, bias.view(np.float32)))
-            for place, marks, bias in zip(loads[::3], loads[1::3], loads[2::3], strict=True)
-        ],
-        *(pairs[start : start + num_ranks] for start in range(0, 4 * num_ranks, num_ranks)),
-    )
+def _step_of(bucket: Any, buffer: Any, needs: int, allowed: Any, slot_loads: Any, *pairs: Any) -> PackedStep:
+    loads = [(rank, slot, TokenTables(*rows)) for rank, slot, rows in slot_loads]
+    return PackedStep(Bucket(*bucket), buffer, Needs(needs), allowed, loads, *pairs)

@@ -10,7 +10,7 @@ _WIDTH = array.array("i").itemsize
 
 
 class NgramDrafter:
-    """Drafts for one sequence. It rests twice as long after each miss, so wrong guesses stay cheap.
+    """Drafts for one sample. It rests twice as long after each miss, so wrong guesses stay cheap.
 
     Good drafts earn credit. While that lasts the text is taken for a copy with edits: a shorter match will
     do, and a miss costs no rest.

@@ -1,149 +1,165 @@
-"""The engine's books: which requests are open, what each step gave them, and what to report."""
+"""The step loop's books: which samples are open, what each step gave them, and the updates that say so."""
 
 import collections
 import hashlib
-import itertools
+import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from pagejax.errors import InvalidRequestError
 from pagejax.runtime.device.runner import StepResult
 from pagejax.runtime.device.sampler import NOT_FINITE
-from pagejax.runtime.engine.logprobs import HostScores, record_prompt_logprobs
+from pagejax.runtime.device.step_buffer import SCORE_ROWS
+from pagejax.runtime.engine.drafts import NgramDrafter
 from pagejax.runtime.engine.packing import RankRows
-from pagejax.runtime.engine.sample import PreparedRequest, Sequence
-from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.values.outputs import FinishReason, RequestOutput
+from pagejax.runtime.engine.sample import Sample
+from pagejax.runtime.engine.scores import ScoreReader
+from pagejax.runtime.text.grammar import GrammarCompiler
+from pagejax.runtime.values.messages import (
+    Admitted,
+    Ended,
+    NewTokens,
+    Preempted,
+    PreparedRequest,
+    PromptScored,
+    Update,
+)
+from pagejax.runtime.values.options import EngineOptions
 from pagejax.scheduler import StepPlan
+
+Drafts = Mapping[str, list[int]]
 
 
 class Ledger:
-    def __init__(self, seed: int, tokenizer: Tokenizer | None) -> None:
-        self.requests: dict[str, PreparedRequest] = {}
-        self.sequences: dict[str, Sequence] = {}  # the unfinished ones
+    def __init__(self, options: EngineOptions, grammars: GrammarCompiler) -> None:
+        self.samples: dict[str, Sample] = {}  # the open ones
+        self.updates: list[Update] = []  # that nobody has taken yet
         self.totals: collections.Counter[str] = collections.Counter()  # by the field names of EngineStats
-        self._changed: dict[str, PreparedRequest] = {}  # since the last report, in order
-        self._unseeded = (f"{seed}/{count}" for count in itertools.count())
-        self._tokenizer = tokenizer
-
-    @property
-    def has_results(self) -> bool:
-        """Whether the next report holds more than aborts."""
-        return any(all(s.finish_reason != "abort" for s in r.sequences) for r in self._changed.values())
+        self._options, self._grammars = options, grammars
+        self._num_unseeded = 0
+        self._never_admitted: set[str] = set()  # requests, whose prompts count once for all their samples
 
     def open(self, request: PreparedRequest) -> None:
-        if request.request_id in self.requests or any(
-            each.id in self.sequences for each in request.sequences
-        ):
-            message = f"request_id {request.request_id!r} is in use by an unfinished request. Choose another."
-            raise InvalidRequestError(message, "request_id")
-        seed = next(self._unseeded) if request.params.seed is None else request.params.seed
-        self.requests[request.request_id] = request
-        self._changed.pop(request.request_id, None)  # an earlier request's abort must not pass for this one's
-        for sequence in request.sequences:
-            digest = hashlib.blake2b(f"{seed} {sequence.index}".encode(), digest_size=8).digest()
-            sequence.key = np.frombuffer(digest, "<i4").tolist()
-            self.sequences[sequence.id] = sequence
+        params, prompt = request.params, request.prompt_token_ids
+        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        seed = f"{self._options.seed}/{self._num_unseeded}" if params.seed is None else params.seed
+        self._num_unseeded += params.seed is None
+        # Shared where it can be, so that a step reads one set and not one for each request.
+        eos = request.eos_token_ids
+        stop_token_ids = eos.union(params.stop_token_ids) if params.stop_token_ids else eos
+        # A draft row would need the counts, or the mask, that the rows before it decide.
+        num_drafts = 0 if grammar or params.has_penalties else self._options.num_speculative_tokens
+        self._never_admitted.add(request.request_id)
+        for index, scheduled in enumerate(request.samples):
+            digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+            self.samples[scheduled.request_id] = Sample(
+                id=scheduled.request_id,
+                request_id=request.request_id,
+                prompt_token_ids=prompt,
+                params=params,
+                max_tokens=scheduled.max_tokens,
+                eos_token_ids=eos,
+                stop_token_ids=stop_token_ids,
+                key=np.frombuffer(digest, "<i4").tolist(),
+                grammar=grammar.copy() if grammar and index else grammar,
+                drafter=NgramDrafter(prompt, num_drafts) if num_drafts else None,
+                num_scored=1 if index == 0 and params.prompt_logprobs is not None else len(prompt),
+            )
 
-    def close(self, sequence: Sequence, reason: FinishReason, cause: str | None = None) -> None:
-        """Ends a sequence for `reason`, unless a token has just ended it for another."""
-        if sequence.finish_reason is None:
-            sequence.finish(reason, cause)
-        self.sequences.pop(sequence.id, None)
-        request = sequence.request
-        self._changed[request.request_id] = request
-        if all(each.finish_reason for each in request.sequences):
-            request.metrics.finished_time = time.monotonic()
-            self.requests.pop(request.request_id, None)
+    def close(self, sample_id: str, ended: Ended | None = None) -> None:
+        """Reports `ended`, unless the sample is closed already."""
+        if sample := self.samples.pop(sample_id, None):
+            sample.is_open = False
+            self._never_admitted.discard(sample.request_id)
+            self.updates += [ended] if ended else []
+
+    def clear(self) -> None:
+        self.samples, self.updates, self._never_admitted = {}, [], set()
 
     def record_plans(self, plans: Iterable[StepPlan]) -> None:
         self.totals["num_steps"] += 1
         for rank, plan in enumerate(plans):
-            for sequence_id in plan.preempted:
-                self.totals["num_preemptions"] += 1
-                if sequence := self.sequences.get(sequence_id):
-                    sequence.request.metrics.num_preemptions += 1
+            self.totals["num_preemptions"] += len(plan.preempted)
+            self.updates += map(Preempted, plan.preempted)
             for item in [item for item in plan.scheduled if item.admitted]:
-                request = self.sequences[item.request_id].request
-                request.metrics.dp_rank = rank
-                if request.metrics.first_scheduled_time is None:
-                    request.metrics.first_scheduled_time = time.monotonic()
-                    request.num_cached_tokens = item.start
-                    self.totals["num_prompt_tokens"] += len(request.prompt_token_ids)
+                self.updates.append(Admitted(item.request_id, rank, item.start, time.monotonic()))
+                sample = self.samples[item.request_id]
+                if sample.request_id in self._never_admitted:
+                    self._never_admitted.remove(sample.request_id)
+                    self.totals["num_prompt_tokens"] += len(sample.prompt_token_ids)
                     self.totals["num_cached_tokens"] += item.start
 
     def record_result(
-        self, result: StepResult, rows: list[RankRows], drafts: Mapping[str, list[int]], weight_version: int
-    ) -> tuple[dict[str, list[int]], list[Sequence]]:
-        """Waits for a step. Returns each sequence's new tokens, and the sequences that these ended."""
+        self, result: StepResult, rows: list[RankRows], drafts: Drafts, weight_version: int
+    ) -> tuple[dict[str, list[int]], list[Ended]]:
+        """Waits for a step. Returns each sample's new tokens, and the ends that are yet to be closed."""
         tokens_by_rank = np.asarray(result.tokens).reshape(len(rows), -1).tolist()
-        scores = HostScores(result.scores, len(rows), self._tokenizer) if result.scores else None
-        chunks = [HostScores(chunk, len(rows), self._tokenizer) for chunk in result.prompt_scores]
-        ended = record_prompt_logprobs(rows, chunks)
-        for sequence in ended:
-            sequence.finish("error", _failure(sequence))
-        new_tokens: dict[str, list[int]] = {}
-        now, changed = time.monotonic(), self._changed
+        scores = ScoreReader(result.scores, len(rows)) if result.scores else None
+        ends = self._record_prompt_scores(rows, [ScoreReader(s, len(rows)) for s in result.prompt_scores])
+        new = NewTokens([], [], {}, set(), weight_version, time.monotonic())
+        by_sample: dict[str, list[int]] = {}
         for rank, (rank_rows, tokens) in enumerate(zip(rows, tokens_by_rank, strict=True)):
-            for row, sequence in enumerate(rank_rows.sampled):
-                if sequence.finish_reason is not None:
+            for row, sample in enumerate(rank_rows.sampled):
+                if not sample.is_open:
                     continue
-                token, request = tokens[row], sequence.request
-                if drafts and (accepted := new_tokens.get(sequence.id)):
+                token = tokens[row]
+                if drafts and (accepted := by_sample.get(sample.id)):
                     # This row follows a draft token, and counts only if that is what was sampled.
                     self.totals["num_draft_tokens"] += 1
-                    if accepted != drafts[sequence.id][: len(accepted)]:
+                    if accepted != drafts[sample.id][: len(accepted)]:
                         continue
                     self.totals["num_accepted_draft_tokens"] += 1
                     accepted.append(max(token, 0))
                 else:
-                    new_tokens[sequence.id] = [token]
+                    by_sample[sample.id] = [token]
                 if token == NOT_FINITE:
-                    sequence.finish("error", _failure(sequence))
-                else:
-                    sequence.append(token)
-                    if scores and sequence.logprobs is not None:
-                        params = request.params
-                        sequence.add_logprobs(
-                            scores.at(rank, row, token, params.logprobs or 0, params.detokenize)
-                        )
-                if sequence.finish_reason is not None:
-                    ended.append(sequence)
-                if len(sequence.token_ids) <= 1 and request.metrics.first_token_time is None:
-                    request.metrics.first_token_time = now
-                request.weight_version = weight_version
-                changed[request.request_id] = request
-        self.totals["num_generated_tokens"] += sum(map(len, new_tokens.values()))
-        return new_tokens, ended
+                    ends.append(_fail(sample))
+                    continue
+                if scores and sample.params.logprobs is not None:
+                    new.scores[len(new.token_ids)] = scores.at(rank, row, sample.params.logprobs)
+                if end := sample.append(token):
+                    ended, is_text = end
+                    sample.is_open = False
+                    ends.append(ended)
+                    new.stop_rows.update([] if is_text else [len(new.token_ids)])
+                new.sample_ids.append(sample.id)
+                new.token_ids.append(token)
+        self.updates.append(new)
+        self.totals["num_generated_tokens"] += sum(map(len, by_sample.values()))
+        return by_sample, ends
 
-    def next_drafts(
-        self, new_tokens: Mapping[str, list[int]], verified: Mapping[str, list[int]]
-    ) -> dict[str, list[int]]:
-        """The drafts for the sequences that have just advanced."""
+    def next_drafts(self, new_tokens: Mapping[str, list[int]], verified: Drafts) -> dict[str, list[int]]:
+        """The drafts for the samples that have just advanced."""
         drafts = {}
-        for sequence_id, tokens in new_tokens.items():
-            if (sequence := self.sequences.get(sequence_id)) and sequence.drafter:
-                if sequence_id in verified:
-                    sequence.drafter.record(num_accepted=len(tokens) - 1)
-                if proposed := sequence.drafter.propose(sequence.token_ids):
-                    drafts[sequence_id] = proposed
+        for sample_id, tokens in new_tokens.items():
+            if (sample := self.samples.get(sample_id)) and sample.drafter:
+                if sample_id in verified:
+                    sample.drafter.record(num_accepted=len(tokens) - 1)
+                if proposed := sample.drafter.propose(sample.token_ids):
+                    drafts[sample_id] = proposed
         return drafts
 
-    def report(self) -> list[RequestOutput]:
-        """A snapshot of each request that has advanced or ended since the last report."""
-        changed, self._changed = self._changed, {}
-        return [
-            request.snapshot()
-            for request in changed.values()
-            # Another sample may get ahead of the one that scores the prompt.
-            if request.prompt_logprobs is None
-            or not request.lacks_prompt_logprobs
-            or request.metrics.finished_time
-        ]
+    def _record_prompt_scores(self, rows: Sequence[RankRows], chunks: Sequence[ScoreReader]) -> list[Ended]:
+        """Fails the samples that meet a NaN. With `max_tokens=0`, no sampled token would show it."""
+        ends = []
+        for rank, rank_rows in enumerate(rows):
+            for index, (sample, position) in enumerate(rank_rows.scored):
+                # A sample that was preempted scores its first positions again.
+                if sample.is_open and sample.num_scored == position:
+                    chunk, row = divmod(index, SCORE_ROWS)
+                    score = chunks[chunk].at(rank, row, sample.params.prompt_logprobs or 0)
+                    if math.isnan(score.logprob):
+                        ends.append(_fail(sample))
+                    else:
+                        sample.num_scored += 1
+                        self.updates.append(PromptScored(sample.id, score))
+        return ends
 
 
-def _failure(sequence: Sequence) -> str:
-    grammar_error = sequence.grammar.error if sequence.grammar else None
-    return grammar_error or "The logits are not finite. Check the weights, or try a wider dtype."
+def _fail(sample: Sample) -> Ended:
+    sample.is_open = False
+    cause = sample.grammar.error if sample.grammar else None
+    return Ended(
+        sample.id, "error", cause or "The logits are not finite. Check the weights, or try a wider dtype."
+    )

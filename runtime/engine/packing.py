@@ -12,7 +12,7 @@ from pagejax.runtime.device.sampler import IN_PROMPT, IS_STOP, ONE_OUTPUT, Token
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 from pagejax.runtime.device.transfer import OUT_OF_RANGE
-from pagejax.runtime.engine.sample import Sequence
+from pagejax.runtime.engine.sample import Sample
 from pagejax.scheduler import ScheduledItem, StepPlan
 
 _GREEDY_BELOW = 1e-5
@@ -23,8 +23,8 @@ _item_id = operator.attrgetter("request_id")
 class RankRows(NamedTuple):
     """Whose results one rank's step gives."""
 
-    sampled: list[Sequence]  # for each row of logits
-    scored: list[tuple[Sequence, int]]  # for each prompt target: the position in the prompt
+    sampled: list[Sample]  # for each row of logits
+    scored: list[tuple[Sample, int]]  # for each prompt target: the position in the prompt
 
 
 class Packer:
@@ -32,7 +32,7 @@ class Packer:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        slots = (blueprint.num_ranks, blueprint.max_num_seqs)
+        slots = (blueprint.target.num_ranks, blueprint.batch.max_num_seqs)
         self._controls = np.zeros((*slots, NUM_CONTROLS), np.int32)
         self._needs = np.zeros(slots, np.int32)
         self._num_pages = np.zeros(slots, np.int32)  # entries of its row of the page table that are written
@@ -40,7 +40,7 @@ class Packer:
         self._padding_controls = Controls().encode()
 
     def pack(
-        self, plans: tuple[StepPlan, ...], sequences: Mapping[str, Sequence], drafts: Mapping[str, list[int]]
+        self, plans: tuple[StepPlan, ...], samples: Mapping[str, Sample], drafts: Mapping[str, list[int]]
     ) -> tuple[PackedStep, list[RankRows]]:
         numbers = [_numbers(plan.scheduled) for plan in plans]
         bucket = self._bucket([num_tokens for _, num_tokens, *_ in numbers])
@@ -49,7 +49,7 @@ class Packer:
         step = PackedStep(bucket, buffer.reshape(-1), Needs(0), None, [], [], [], saves, loads)
         rows = []
         for rank, plan in enumerate(plans):
-            own = list(map(sequences.__getitem__, map(_item_id, plan.scheduled)))
+            own = list(map(samples.__getitem__, map(_item_id, plan.scheduled)))
             inputs = StepInputs.split(buffer[rank], bucket)
             for index in np.flatnonzero(numbers[rank][-1]).tolist():
                 self._admit(step, rank, plan.scheduled[index].slot, own[index])
@@ -63,16 +63,18 @@ class Packer:
         decode_only = all(total == len(counts) for total, counts in zip(totals, counts_by_rank, strict=True))
         needed = max(totals)
         return next(
-            b for b in self._blueprint.buckets if b.decode_only == decode_only and b.num_tokens >= needed
+            b
+            for b in self._blueprint.batch.buckets
+            if b.decode_only == decode_only and b.num_tokens >= needed
         )
 
-    def _admit(self, step: PackedStep, rank: int, slot: int, sequence: Sequence) -> None:
-        vocab_size = self._blueprint.shape.vocab_size
-        needs = _needs(sequence, vocab_size)
-        self._controls[rank, slot] = _controls(sequence, slot, needs).encode()
+    def _admit(self, step: PackedStep, rank: int, slot: int, sample: Sample) -> None:
+        vocab_size = self._blueprint.vocab_size
+        needs = _needs(sample, vocab_size)
+        self._controls[rank, slot] = _controls(sample, slot, needs).encode()
         self._needs[rank, slot], self._num_pages[rank, slot], self._has_token[rank, slot] = needs, 0, False
         if needs & Needs.TABLES:
-            step.slot_loads.append((rank, slot, _token_tables(sequence, vocab_size)))
+            step.slot_loads.append((rank, slot, _token_tables(sample, vocab_size)))
 
     def _pack_tokens(
         self,
@@ -81,9 +83,9 @@ class Packer:
         inputs: StepInputs,
         items: tuple[ScheduledItem, ...],
         numbers: np.ndarray,
-        own: list[Sequence],
+        own: list[Sample],
         drafts: Mapping[str, list[int]],
-    ) -> list[tuple[Sequence, int]]:
+    ) -> list[tuple[Sample, int]]:
         starts, counts, num_samples, slots, _ = numbers
         size = len(items)
         continues = self._has_token[rank, slots] & (counts == 1)
@@ -97,19 +99,19 @@ class Packer:
             continues,
         )
 
-        scored: list[tuple[Sequence, int]] = []
+        scored: list[tuple[Sample, int]] = []
         targets: list[tuple[int, int]] = []
         for index in np.flatnonzero(~continues).tolist():
-            item, sequence, offset = items[index], own[index], int(inputs.query_starts[index])
+            item, sample, offset = items[index], own[index], int(inputs.query_starts[index])
             end = item.start + item.num_tokens
-            tokens = sequence.tokens(item.start, end)
+            tokens = sample.tokens(item.start, end)
             if item.num_samples > 1:
-                tokens += drafts[sequence.id][: item.num_samples - 1]
+                tokens += drafts[sample.id][: item.num_samples - 1]
             inputs.token_ids[offset : offset + item.num_tokens] = tokens
-            if sequence.index == 0 and sequence.request.lacks_prompt_logprobs:
-                prompt = sequence.request.prompt_token_ids
+            if sample.num_scored < len(sample.prompt_token_ids):
+                prompt = sample.prompt_token_ids
                 for position in range(item.start + 1, min(end + 1, len(prompt))):
-                    scored.append((sequence, position))
+                    scored.append((sample, position))
                     targets.append((offset + position - 1 - item.start, prompt[position]))
         step.prompt_targets.append(targets)
         return scored
@@ -123,7 +125,7 @@ class Packer:
         numbers: np.ndarray,
     ) -> None:
         starts, counts, _, slots, _ = numbers
-        written, needed = self._num_pages[rank, slots], -(-(starts + counts) // self._blueprint.page_size)
+        written, needed = self._num_pages[rank, slots], self._blueprint.cache.pages_for(starts + counts)
         self._num_pages[rank, slots] = np.maximum(written, needed)
         indices: list[int] = []
         pages: list[int] = []
@@ -131,7 +133,7 @@ class Packer:
             first, end, row = (
                 int(written[index]),
                 int(needed[index]),
-                items[index].slot * self._blueprint.max_pages,
+                items[index].slot * self._blueprint.table_width,
             )
             indices += range(row + first, row + end)
             pages += items[index].pages[first:end]
@@ -144,8 +146,8 @@ class Packer:
         step.table_writes.append(list(zip(indices[num_fitting:], pages[num_fitting:], strict=True)))
 
     def _pack_rows(
-        self, step: PackedStep, rank: int, inputs: StepInputs, numbers: np.ndarray, own: list[Sequence]
-    ) -> list[Sequence]:
+        self, step: PackedStep, rank: int, inputs: StepInputs, numbers: np.ndarray, own: list[Sample]
+    ) -> list[Sample]:
         _, _, num_samples, slots, _ = numbers
         owners = np.repeat(np.arange(len(own)), num_samples)
         size, row_slots = len(owners), slots[owners]
@@ -155,17 +157,8 @@ class Packer:
         )
         controls = inputs.row_controls.reshape(-1, NUM_CONTROLS)
         controls[:size], controls[size:] = self._controls[rank, row_slots], self._padding_controls
-        needs = self._needs[rank, row_slots]
-        step.needs |= int(np.bitwise_or.reduce(needs))
-
-        sampled = list(map(own.__getitem__, owners.tolist()))
-        for row in np.flatnonzero(needs & Needs.GRAMMAR).tolist():
-            if step.allowed is None:
-                num_words = -(-self._blueprint.shape.vocab_size // 32)
-                step.allowed = np.full((len(self._needs) * step.bucket.num_rows, num_words), -1, np.int32)
-            if grammar := sampled[row].grammar:
-                grammar.fill_mask(step.allowed, rank * step.bucket.num_rows + row)
-        return sampled
+        step.needs |= int(np.bitwise_or.reduce(self._needs[rank, row_slots]))
+        return list(map(own.__getitem__, owners.tolist()))
 
 
 def _numbers(items: tuple[ScheduledItem, ...]) -> np.ndarray:
@@ -174,12 +167,12 @@ def _numbers(items: tuple[ScheduledItem, ...]) -> np.ndarray:
     return np.fromiter(flat, np.int64, 5 * len(items)).reshape(-1, 5).T
 
 
-def _needs(sequence: Sequence, vocab_size: int) -> Needs:
-    params = sequence.request.params
+def _needs(sample: Sample, vocab_size: int) -> Needs:
+    params = sample.params
     is_random = params.temperature >= _GREEDY_BELOW
     wanted = {
         Needs.TABLES: params.has_penalties or params.logit_bias or params.min_tokens,
-        Needs.GRAMMAR: sequence.grammar,
+        Needs.GRAMMAR: params.structured_outputs,
         Needs.TOP_K: is_random and 0 < params.top_k < vocab_size,
         Needs.TOP_P: is_random and params.top_p < 1,
         Needs.DRAW: is_random,
@@ -188,8 +181,8 @@ def _needs(sequence: Sequence, vocab_size: int) -> Needs:
     return Needs(sum(need for need, is_wanted in wanted.items() if is_wanted))
 
 
-def _controls(sequence: Sequence, slot: int, needs: Needs) -> Controls:
-    params, prompt_len = sequence.request.params, len(sequence.request.prompt_token_ids)
+def _controls(sample: Sample, slot: int, needs: Needs) -> Controls:
+    params, prompt_len = sample.params, len(sample.prompt_token_ids)
     return Controls(
         temperature=params.temperature if needs & Needs.DRAW else 0.0,
         top_p=params.top_p if needs & Needs.TOP_P else 1.0,
@@ -198,20 +191,20 @@ def _controls(sequence: Sequence, slot: int, needs: Needs) -> Controls:
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
         top_k=params.top_k if needs & Needs.TOP_K else 0,
-        key_high=sequence.key[0],
-        key_low=sequence.key[1],
+        key_high=sample.key[0],
+        key_low=sample.key[1],
         slot=slot,
         has_tables=int(Needs.TABLES in needs),
-        num_counted=prompt_len + len(sequence.token_ids),
+        num_counted=prompt_len + len(sample.token_ids),
         min_length=prompt_len + params.min_tokens,
     )
 
 
-def _token_tables(sequence: Sequence, vocab_size: int) -> TokenTables:
-    marks = np.bincount(np.array(sequence.token_ids, int), minlength=vocab_size).astype(np.int32) * ONE_OUTPUT
-    marks[sequence.request.prompt_token_ids] |= IN_PROMPT
-    marks[list(sequence.stop_token_ids)] |= IS_STOP
+def _token_tables(sample: Sample, vocab_size: int) -> TokenTables:
+    marks = np.bincount(np.array(sample.token_ids, int), minlength=vocab_size).astype(np.int32) * ONE_OUTPUT
+    marks[sample.prompt_token_ids] |= IN_PROMPT
+    marks[list(sample.stop_token_ids)] |= IS_STOP
     bias = np.zeros(vocab_size, np.float32)
-    if logit_bias := sequence.request.params.logit_bias:
+    if logit_bias := sample.params.logit_bias:
         bias[list(logit_bias)] = list(logit_bias.values())
     return TokenTables(marks, bias)

@@ -1,20 +1,23 @@
-"""Checks a request and builds its sequences. It changes nothing shared, so any thread may call it."""
+"""Checks and tokenises a request. It changes nothing shared, so any thread may call it."""
 
 import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text
-from pagejax.runtime.device.setup.blueprint import Blueprint
-from pagejax.runtime.engine.drafts import NgramDrafter
-from pagejax.runtime.engine.sample import PreparedRequest, Sequence
-from pagejax.runtime.text.detokenizer import Detokenizer
+from pagejax.errors import (
+    ContextLengthError,
+    InvalidRequestError,
+    check_bool,
+    check_float,
+    check_int,
+    check_text,
+)
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.values.outputs import RequestMetrics
+from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Request
 
@@ -24,15 +27,26 @@ Prompt = str | Mapping[str, Any] | Collection[int]
 _NO_TOKENS: frozenset[int] = frozenset()
 
 
+class Limits(NamedTuple):
+    """What a request must keep to."""
+
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    num_ranks: int
+    policy: str | Callable[..., Any]
+
+
 class Intake:
     def __init__(
-        self, blueprint: Blueprint, tokenizer: Tokenizer | None, check: Callable[[Request], None]
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        grammars: GrammarCompiler,
+        check_with_policy: Callable[[Request], None],
     ) -> None:
-        self._blueprint, self._tokenizer, self._check = blueprint, tokenizer, check
-        self._vocab_size = blueprint.shape.vocab_size
-        eos_token_ids = {*blueprint.source.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-        self._eos_token_ids = frozenset(i for i in eos_token_ids if i is not None and i < self._vocab_size)
-        self._grammars = GrammarCompiler(tokenizer, self._vocab_size, self._eos_token_ids)
+        self._limits, self._tokenizer, self._grammars = limits, tokenizer, grammars
+        self._check_with_policy = check_with_policy
 
     def prepare(
         self,
@@ -55,51 +69,31 @@ class Intake:
         self._check_params(params)
         max_tokens = self._max_tokens(len(token_ids), params)
         placement = self._placement(now, priority, deadline, dp_rank, dp_relax, cache_salt)
-        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
-
-        request = PreparedRequest(
+        if params.structured_outputs:  # to refuse it now; the step loop then finds it compiled
+            self._grammars.compile(params.structured_outputs)
+        samples = tuple(
+            Request(
+                request_id if params.n == 1 else f"{request_id}#{index}",
+                token_ids,
+                max_tokens,
+                skip_reading_prefix_cache=index == 0 and params.prompt_logprobs is not None,
+                **placement,
+            )
+            for index in range(params.n)
+        )
+        try:
+            self._check_with_policy(samples[0])
+        except ValueError as error:
+            field = next((name for name in ("deadline", "priority") if str(error).startswith(name)), None)
+            raise InvalidRequestError(str(error), field) from error
+        return PreparedRequest(
             request_id=request_id,
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=token_ids,
             params=params,
-            metrics=RequestMetrics(now),
-            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            samples=samples,
+            eos_token_ids=_NO_TOKENS if params.ignore_eos else self._limits.eos_token_ids,
         )
-        eos_token_ids = _NO_TOKENS if params.ignore_eos else self._eos_token_ids
-        # Shared where it can be, so that a step reads one set and not one for each request.
-        stop_token_ids = (
-            eos_token_ids.union(params.stop_token_ids) if params.stop_token_ids else eos_token_ids
-        )
-        tokenizer = self._tokenizer if params.detokenize else None
-        # A draft row would need the counts, or the mask, that the rows before it decide.
-        num_drafts = 0 if grammar or params.has_penalties else self._blueprint.options.num_speculative_tokens
-        for index in range(params.n):
-            sequence_id = request_id if params.n == 1 else f"{request_id}#{index}"
-            scores_prompt = index == 0 and params.prompt_logprobs is not None
-            sequence = Sequence(
-                id=sequence_id,
-                index=index,
-                request=request,
-                for_scheduler=Request(
-                    sequence_id, token_ids, max_tokens, skip_reading_prefix_cache=scores_prompt, **placement
-                ),
-                min_tokens=params.min_tokens,
-                max_tokens=max_tokens,
-                eos_token_ids=eos_token_ids,
-                stop_token_ids=stop_token_ids,
-                detokenizer=Detokenizer(tokenizer, token_ids, params) if tokenizer else None,
-                grammar=grammar.copy() if grammar else None,
-                drafter=NgramDrafter(token_ids, num_drafts) if num_drafts else None,
-                logprobs=None if params.logprobs is None else [],
-                cumulative_logprob=None if params.logprobs is None else 0.0,
-            )
-            request.sequences.append(sequence)
-        try:
-            self._check(request.sequences[0].for_scheduler)
-        except ValueError as error:  # the policy's own objections
-            field = next((name for name in ("deadline", "priority") if str(error).startswith(name)), None)
-            raise InvalidRequestError(str(error), field) from error
-        return request
 
     def warm_up(self) -> None:
         """Builds the tables of the vocabulary, which would otherwise stall requests on their first use."""
@@ -110,7 +104,7 @@ class Intake:
         if isinstance(prompt, str):
             if self._tokenizer is None:
                 raise InvalidRequestError("With skip_tokenizer_init, a prompt must be token ids.", "prompt")
-            prompt = self._tokenizer.encode(prompt) if prompt else []
+            prompt = self._tokenizer.encode(prompt, max_tokens=self._limits.max_model_len) if prompt else []
         try:
             ids = np.asarray(prompt)
         except ValueError:  # ragged
@@ -133,27 +127,22 @@ class Intake:
         self._check_in_vocabulary("logit_bias", params.logit_bias or ())
 
     def _check_in_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
+        vocab_size = self._limits.vocab_size
         for token in token_ids:
-            if not 0 <= token < self._vocab_size:
-                message = f"{field} holds token id {token}, but the ids run from 0 to {self._vocab_size - 1}."
+            if not 0 <= token < vocab_size:
+                message = f"{field} holds token id {token}, but the ids run from 0 to {vocab_size - 1}."
                 raise InvalidRequestError(message, field)
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
-        limit = self._blueprint.max_model_len
+        limit = self._limits.max_model_len
         room = limit - prompt_len
         if room < (params.max_tokens != 0):
-            raise InvalidRequestError(
-                f"The prompt has {prompt_len} tokens, but max_model_len is {limit}, output included. "
-                "Shorten the prompt, or raise max_model_len and, if it is the limit, num_pages.",
-                "prompt",
-            )
+            raise ContextLengthError.over(limit, f"the prompt has {prompt_len} tokens")
         for field in ("max_tokens", "min_tokens"):
             if (wanted := getattr(params, field) or 0) > room:
-                raise InvalidRequestError(
-                    f"The prompt's {prompt_len} tokens and {field}={wanted} make {prompt_len + wanted}, "
-                    f"but max_model_len is {limit}. Lower {field} to {room}, or leave max_tokens open.",
-                    field,
-                )
+                cause = f"the prompt's {prompt_len} tokens and {field}={wanted} make {prompt_len + wanted}"
+                fix = f"Lower {field} to {room}, or leave max_tokens open."
+                raise ContextLengthError.over(limit, cause, field, fix)
         return room if params.max_tokens is None else params.max_tokens
 
     def _placement(
@@ -166,7 +155,7 @@ class Intake:
         cache_salt: object,
     ) -> dict[str, Any]:
         """The scheduler's view of a request, beside its tokens. None stands for each default."""
-        last_rank = self._blueprint.num_ranks - 1
+        last_rank = self._limits.num_ranks - 1
         placement = {
             "arrival_time": now,
             "priority": 0 if priority is None else check_int("priority", priority, 1 - 2**63),
@@ -175,7 +164,7 @@ class Intake:
             "dp_relax": dp_relax is None or check_bool("dp_relax", dp_relax),
             "cache_salt": None if cache_salt is None else check_text("cache_salt", cache_salt),
         }
-        policy = self._blueprint.options.scheduling_policy
+        policy = self._limits.policy
         unread = "priority" if policy == "deadline" else "deadline"
         if isinstance(policy, str) and placement[unread]:
             message = f"{unread} has no effect with scheduling_policy={policy}. Leave it out."

@@ -49,7 +49,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 and -1 keep all tokens
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # -1 means None, as many clients send it
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -71,6 +71,8 @@ class SamplingParams:
         for name, (check, *bounds) in _CHECKS.items():
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
                 object.__setattr__(self, name, check(name, value, *bounds))
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
         self._check_combinations()
 
     @property

@@ -5,6 +5,8 @@ import reprlib
 import sys
 from typing import NoReturn
 
+_SHORTEN = "Shorten the prompt, or raise max_model_len and, if it is the limit, num_pages."
+
 
 class InvalidRequestError(ValueError):
     """A request that the engine refuses. `field` names the argument at fault."""
@@ -18,10 +20,10 @@ class ContextLengthError(InvalidRequestError):
     """A request that does not fit the context."""
 
     @classmethod
-    def over(cls, limit: int, cause: str, field: str = "prompt") -> "ContextLengthError":
+    def over(cls, limit: int, cause: str, field: str = "prompt", fix: str = _SHORTEN) -> "ContextLengthError":
         """`cause` reads like "the prompt has 9000 tokens". Clients know this error by its first words."""
         start = f"This model's maximum context length is {limit} tokens"
-        return cls(f"{start}, but {cause}. Ask for less, or raise max_model_len.", field)
+        return cls(f"{start}: {cause}, but max_model_len is {limit}, output included. {fix}", field)
 
 
 def refuse(field: str, expected: str, value: object) -> NoReturn:

@@ -16,14 +16,14 @@ LLAMA_8B_LAYERS |= {(H100, "auto"): 32, (H100, "int8"): 32}
 
 
 def largest_decode(engine):
-    return [bucket for bucket in engine.buckets if bucket.decode_only][-1]
+    return [bucket for bucket in engine.batch.buckets if bucket.decode_only][-1]
 
 
 def check_step(engine, bucket, target):
     """What holds for every step. Returns the compiled program."""
-    compiled = engine.lower_forward(bucket).compile()
+    compiled = shapes.lower_step(engine, bucket).compile()
     caches = engine.abstract_state.caches
-    assert (engine.backend, engine.interpret) == (target.backend, False)
+    assert (engine.target.backend, engine.target.interpret) == (target.backend, False)
     hlo.assert_updated_in_place(compiled, caches)
     assert not hlo.gathered_weights(compiled)
     assert not hlo.gathered_caches(compiled, caches)
@@ -37,11 +37,11 @@ def check_step(engine, bucket, target):
 
 def across_ranks(compiled, engine):
     """The collectives along the data axis, but for one of the sampled tokens after the layers."""
-    num_sampled = engine.num_ranks * engine.max_num_seqs
+    num_sampled = engine.target.num_ranks * engine.batch.max_num_seqs
     return [
         op
         for op in hlo.collectives(compiled)
-        if hlo.crosses_ranks(op, engine.mesh)
+        if hlo.crosses_ranks(op, engine.target.mesh)
         and ("/layer_" in op.scope or any(math.prod(dims) > num_sampled for _, dims in op.results))
     ]
 
@@ -50,7 +50,7 @@ def across_ranks(compiled, engine):
 @pytest.mark.parametrize(("kv_cache_dtype", "bucket"), [("auto", -1), ("auto", 0), ("int8", 0)])
 def test_smollm2(tmp_path, target, kv_cache_dtype, bucket):
     engine = shapes.blueprint(tmp_path, shapes.SMOLLM2, target, kv_cache_dtype=kv_cache_dtype)
-    check_step(engine, engine.buckets[bucket], target)
+    check_step(engine, engine.batch.buckets[bucket], target)
 
 
 @every_target
@@ -58,38 +58,40 @@ def test_smollm2(tmp_path, target, kv_cache_dtype, bucket):
 def test_llama_8b_at_128k(tmp_path, target, kv_cache_dtype):
     config = shapes.LLAMA_8B | {"num_hidden_layers": LLAMA_8B_LAYERS[target, kv_cache_dtype]}
     engine = shapes.blueprint(tmp_path, config, target, kv_cache_dtype=kv_cache_dtype)
-    assert engine.max_model_len == 128 * 1024
-    check_step(engine, engine.buckets[-1] if kv_cache_dtype == "auto" else largest_decode(engine), target)
+    assert engine.pool.max_model_len == 128 * 1024
+    check_step(
+        engine, engine.batch.buckets[-1] if kv_cache_dtype == "auto" else largest_decode(engine), target
+    )
 
 
 @on_v6e
 def test_llama_70b_on_eight_chips(tmp_path):
     """Its 131 GiB of weights fit only as one rank."""
     engine = shapes.blueprint(tmp_path, shapes.LLAMA_70B, V6E, tensor_parallel_size=8)
-    assert engine.max_model_len == 8192
+    assert engine.pool.max_model_len == 8192
     assert hlo.bytes_per_device(engine.model.abstract_params) < 1.001 * 2 * 70.56e9 / 8
-    check_step(engine, engine.buckets[-1], V6E)
+    check_step(engine, engine.batch.buckets[-1], V6E)
 
 
 @on_v6e
 def test_qwen3_8b_at_32k(tmp_path):
     engine = shapes.blueprint(tmp_path, shapes.QWEN3_8B, V6E)
-    assert engine.max_model_len == 32 * 1024
-    check_step(engine, engine.buckets[-1], V6E)
+    assert engine.pool.max_model_len == 32 * 1024
+    check_step(engine, engine.batch.buckets[-1], V6E)
 
 
 @on_v6e
 def test_ranks_of_a_dense_model_exchange_nothing_in_the_layers(tmp_path):
     engine = shapes.blueprint(tmp_path, shapes.QWEN3_8B, V6E, data_parallel_size=2, tensor_parallel_size=4)
     assert hlo.bytes_per_device(engine.model.abstract_params) < 1.001 * 2 * 8.2e9 / 4
-    assert not across_ranks(check_step(engine, engine.buckets[-1], V6E), engine)
+    assert not across_ranks(check_step(engine, engine.batch.buckets[-1], V6E), engine)
 
 
 @on_v6e
 def test_qwen3_30b_a3b_with_expert_parallelism(tmp_path):
     layout = {"data_parallel_size": 2, "tensor_parallel_size": 4, "enable_expert_parallel": True}
     engine = shapes.blueprint(tmp_path, shapes.QWEN3_30B_A3B, V6E, **layout)
-    assert engine.max_model_len == 40960
+    assert engine.pool.max_model_len == 40960
     # 29 billion weights are the experts', over all 8 devices; each rank holds the other 1.6 over its 4.
     assert hlo.bytes_per_device(engine.model.abstract_params) < 2 * (29e9 / 8 + 1.6e9 / 4)
-    assert across_ranks(check_step(engine, engine.buckets[-1], V6E), engine)
+    assert across_ranks(check_step(engine, engine.batch.buckets[-1], V6E), engine)

@@ -2,7 +2,8 @@
 
 import json
 
-from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.programs import Programs
+from pagejax.runtime.device.setup.blueprint import draw_up
 from pagejax.runtime.values.options import EngineOptions
 
 
@@ -61,6 +62,10 @@ def blueprint(folder, config, target=None, **options):
     (folder / "config.json").write_text(json.dumps(config))
     options = EngineOptions(model=str(folder), load_format="dummy", **options)
     if target is None:
-        return Blueprint(options)
+        return draw_up(options)
     devices = target.devices(options.data_parallel_size * options.tensor_parallel_size)
-    return Blueprint(options, devices=devices, memory_bytes=target.memory_bytes)
+    return draw_up(options, devices=devices, memory_bytes=target.memory_bytes)
+
+
+def lower_step(engine, bucket):
+    return Programs(engine).lower(("forward", bucket))

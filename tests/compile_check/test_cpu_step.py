@@ -7,7 +7,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.compile_check import hlo
-from tests.compile_check.shapes import TINY, blueprint
+from tests.compile_check.shapes import TINY, blueprint, lower_step
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's compiler")
 
@@ -16,14 +16,14 @@ CACHE = jax.ShapeDtypeStruct((NUM_PAGES, 16, 3, 64), "float32")
 
 
 def assert_step_is_in_place(engine, bucket):
-    compiled, caches = engine.lower_forward(bucket).compile(), engine.abstract_state.caches
+    compiled, caches = lower_step(engine, bucket).compile(), engine.abstract_state.caches
     hlo.assert_updated_in_place(compiled, caches)
     assert compiled.memory_analysis().temp_size_in_bytes < hlo.bytes_per_device(caches[0]) / 4, bucket
 
 
 def test_every_bucket(tmp_path):
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES)
-    for bucket in engine.buckets:
+    for bucket in engine.batch.buckets:
         assert_step_is_in_place(engine, bucket)
 
 
@@ -33,12 +33,12 @@ def test_every_bucket(tmp_path):
 def test_one_token_in_other_layouts(tmp_path, options):
     """A scatter of one row is the likeliest to become a copy."""
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, **options)
-    assert_step_is_in_place(engine, engine.buckets[0])
+    assert_step_is_in_place(engine, engine.batch.buckets[0])
 
 
 def test_a_sharded_step_gathers_neither_weights_nor_cache(tmp_path):
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, data_parallel_size=2, tensor_parallel_size=3)
-    compiled = engine.lower_forward(engine.buckets[-1]).compile()
+    compiled = lower_step(engine, engine.batch.buckets[-1]).compile()
     assert hlo.collectives(compiled)
     assert not hlo.gathered_weights(compiled)
     assert not hlo.gathered_caches(compiled, engine.abstract_state.caches)

@@ -7,7 +7,7 @@ import pytest
 from pagejax import LLM
 from tests.support.engines import ROOT, SMOLLM2, generate, greedy
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 MODELS = {"smollm2": SMOLLM2, "gpt2": "openai-community/gpt2"}
 

@@ -1,0 +1,1 @@
+"""All that is settled before any memory is allocated. Read `blueprint.py` first."""

@@ -10,7 +10,8 @@ from pagejax.runtime.device.setup.blueprint import Blueprint
 
 _logger = logging.getLogger(__name__)
 
-_DEVICE_FILES = {"cuda": ("/dev/nvidia[0-9]*",), "tpu": ("/dev/accel[0-9]*",)}
+# From v5e on, a TPU's chips are VFIO groups.
+_DEVICE_FILES = {"cuda": ("/dev/nvidia[0-9]*",), "tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")}
 
 
 def unused_accelerator_warning(platform: str) -> str | None:
@@ -27,27 +28,29 @@ def unused_accelerator_warning(platform: str) -> str | None:
 
 
 def check_devices(blueprint: Blueprint) -> None:
-    """On an accelerator, holds the kernel to the reference on one small batch of the model's own shape."""
-    if warning := unused_accelerator_warning(blueprint.platform):
+    """On an accelerator, holds the kernel to the reference on a small batch for each kind of layer."""
+    if warning := unused_accelerator_warning(blueprint.target.platform):
         _logger.warning("%s", warning)
-    if blueprint.platform != "cpu":
+    if blueprint.target.platform != "cpu":
         check_kernel(blueprint)
     else:
         cpu_build.is_enabled()  # so that a wrong setting or a missing compiler shows before the first request
 
 
 def check_kernel(blueprint: Blueprint) -> None:
+    target = blueprint.target
     try:
-        check_backend(
-            blueprint.backend,
-            num_heads=blueprint.shape.num_heads // blueprint.mesh.shape["tensor"],
-            num_kv_heads=blueprint.kv_heads_per_shard,
-            head_dim=blueprint.shape.head_dim,
-            page_size=blueprint.page_size,
-            dtype=blueprint.dtype,
-            cache_dtype=blueprint.cache_dtype,
-            interpret=blueprint.interpret,
-            device=blueprint.mesh.local_devices[0],
-        )
+        for page in blueprint.cache.one_page.values():
+            check_backend(
+                target.backend,
+                num_heads=blueprint.model.source.shape.num_heads // target.num_shards,
+                num_kv_heads=page.num_kv_heads,
+                head_dim=page.head_dim,
+                page_size=page.page_size,
+                dtype=target.dtype,
+                cache_dtype=target.cache_dtype,
+                interpret=target.interpret,
+                device=target.mesh.local_devices[0],
+            )
     except KernelMismatchError as error:
         raise ValueError(str(error)) from error

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from pagejax.errors import InvalidRequestError
-from pagejax.runtime.engine.sample import PreparedRequest
 from pagejax.runtime.server.errors import ApiError
 from pagejax.runtime.server.openai.logprobs import LogprobsWriter
 from pagejax.runtime.server.openai.schemas import GenerationRequest
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.outputs import CompletionOutput, RequestOutput, count_tokens
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 

@@ -34,17 +34,22 @@ def check(model, data, tensor, page_size=4, **options):
     assert_greedy(dense, outputs, 14)
 
 
-@pytest.mark.parametrize(("data", "tensor"), [(2, 1), (1, 2), (2, 2), (2, 4)])
+@pytest.mark.parametrize(
+    ("data", "tensor"),
+    [(2, 4), *(pytest.param(*s, marks=pytest.mark.slow) for s in [(2, 1), (1, 2), (2, 2)])],
+)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_layouts(models, family, data, tensor):
     check(models[family], data, tensor, enable_expert_parallel=family == "qwen3_moe" and data > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpu", "triton"])
 def test_interpreted_pallas_kernels_on_a_mixed_layout(models, backend):
     check(models["llama"], 2, 2, page_size=16, attention_backend=backend)
 
 
+@pytest.mark.slow
 def test_nothing_compiles_or_grows_after_warm_up(folder):
     options = {"data_parallel_size": 2, "num_pages": 24, "host_cache_gb": 0.001, "num_speculative_tokens": 1}
     llm = small_llm(folder, max_num_seqs=2, max_num_batched_tokens=4, **options)
@@ -67,7 +72,7 @@ def test_nothing_compiles_or_grows_after_warm_up(folder):
         tracemalloc.start()
         for _ in range(3):
             generate(llm, prompts, params)
-            gc.collect()  # an ended request and its samples refer to each other
+            gc.collect()
             used.append(tracemalloc.take_snapshot())
         tracemalloc.stop()
     assert compiled == []

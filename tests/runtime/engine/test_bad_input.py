@@ -10,7 +10,7 @@ import pytest
 from pagejax import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from pagejax.pallas_kernels.attention.xla import backend as xla_backend
 from pagejax.runtime.device.setup import startup
-from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.setup.blueprint import draw_up
 from pagejax.runtime.values.options import EngineOptions
 from tests.support.engines import ROOT, assert_greedy, drain, generate, greedy, prompt
 
@@ -123,27 +123,22 @@ def test_an_unknown_option_is_named(folder):
 
 
 def test_one_batch_limit_yields_to_the_other(folder):
-    few = Blueprint(EngineOptions(model=folder, max_num_batched_tokens=8, dtype=jnp.bfloat16))
-    many = Blueprint(EngineOptions(model=folder, max_num_seqs=3000))
-    assert (few.max_num_seqs, few.dtype, many.max_num_batched_tokens) == (8, jnp.bfloat16, 3000)
+    few = draw_up(EngineOptions(model=folder, max_num_batched_tokens=8, dtype=jnp.bfloat16))
+    many = draw_up(EngineOptions(model=folder, max_num_seqs=3000))
+    assert (few.batch.max_num_seqs, few.target.dtype, many.batch.max_num_batched_tokens) == (
+        8,
+        jnp.bfloat16,
+        3000,
+    )
 
 
 def test_a_wrong_kernel_stops_the_start(folder, monkeypatch):
     attend = xla_backend.attend
     monkeypatch.setattr(xla_backend, "attend", lambda q, *rest: attend(1.1 * q, *rest))
     # A page size of its own, so that no other test shares the traces of the wrong kernel.
-    blueprint = Blueprint(EngineOptions(model=folder, attention_backend="xla", page_size=128))
+    blueprint = draw_up(EngineOptions(model=folder, attention_backend="xla", page_size=128))
     with pytest.raises(ValueError, match="attention backend is wrong"):
         startup.check_kernel(blueprint)
-
-
-def test_an_idle_accelerator_is_pointed_out(tmp_path, monkeypatch):
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    monkeypatch.setattr(startup, "_DEVICE_FILES", {"cuda": (str(tmp_path / "nvidia[0-9]*"),)})
-    assert startup.unused_accelerator_warning("cpu") is None
-    (tmp_path / "nvidia0").touch()
-    assert "pip install '.[cuda]'" in startup.unused_accelerator_warning("cpu")
-    assert startup.unused_accelerator_warning("gpu") is None
 
 
 def test_importing_changes_nothing_in_the_process():

@@ -94,6 +94,7 @@ def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, tmp_path):
     assert len(results[3]["prompt_logprobs"]) == 20
 
 
+@pytest.mark.slow
 def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, llm):
     processes, log, url = serve(start_pair, folder)
     with pytest.raises(subprocess.TimeoutExpired):
@@ -105,6 +106,7 @@ def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, l
     assert [process.wait(60) for process in processes] == [0, 0], log(0) + log(1)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_batch_on_all_hosts_and_keeps_what_has_ended(start_pair, folder, tmp_path):
     lines = [{"prompt": "a", "max_tokens": 1}] + [{"prompt": "a", "max_tokens": 500, "n": 100}] * 10
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -117,6 +119,7 @@ def test_sigterm_ends_a_batch_on_all_hosts_and_keeps_what_has_ended(start_pair, 
     assert json.loads(output.read_text())["index"] == 0
 
 
+@pytest.mark.slow
 def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, folder):
     (leader, follower), _, url = serve(start_pair, folder)
     body = {"prompt": "a", "max_tokens": 500, "n": 16, "ignore_eos": True, "stream": True}
@@ -127,6 +130,7 @@ def test_a_lost_follower_fails_open_requests_and_ends_the_leader(start_pair, fol
     assert leader.wait(LOST_PROCESS_SECONDS + 10) != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", ["seed", "weights", "CPU kernels"])
 def test_hosts_that_disagree_refuse_to_start(start_pair, folder, tmp_path, difference):
     if difference == "CPU kernels" and not build.is_enabled():
@@ -142,6 +146,7 @@ def test_hosts_that_disagree_refuse_to_start(start_pair, folder, tmp_path, diffe
         assert re.search(f"hosts disagree on .*{difference}", log(index)), log(index)
 
 
+@pytest.mark.slow
 def test_every_process_of_a_jax_program_may_call_generate(folder, llm, compilation_cache):
     script = """
 import sys, jax

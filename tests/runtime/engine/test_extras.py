@@ -163,11 +163,9 @@ def test_evicted_pages_come_back_from_the_host_on_any_rank(folder, dense):
 
 
 def test_a_grammar_that_fails_is_an_error_and_no_stop(llm):
-    request = llm.engine.prepare_request("a", "a", constrained(regex="[a-z]{30}"))
-    llm.engine.submit(request)
-    while not request.sequences[0].token_ids:
-        llm.engine.step()
-    request.sequences[0].grammar.advance(ord("!"))  # leaves it as a parser's limit does
+    llm.engine.add_request("a", "a", constrained(regex="[a-z]{30}"))
+    llm.engine.step()
+    llm.engine._loop._ledger.samples["a#0"].grammar.advance(ord("!"))  # leaves it as a parser's limit does
     failed, *others = drain(llm.engine)["a"].outputs
     assert (failed.finish_reason, "grammar failed" in failed.stop_reason) == ("error", True)
     assert [sample.finish_reason for sample in others] == ["stop", "stop"]

@@ -94,6 +94,11 @@ def test_the_tightest_filters_are_greedy(llm, dense):
     assert_greedy(dense, generate(llm, [prompt(index, 5) for index in range(4)], params), 10)
 
 
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    outputs = generate(llm, ["a"] * 4, SamplingParams(seed=-1, temperature=2, ignore_eos=True))
+    assert len(set(map(tuple, tokens_of(outputs)))) == 4
+
+
 def test_unseeded_calls_differ_and_the_engine_seed_repeats_them(folder):
     def two_calls(seed):
         llm = small_llm(folder, num_pages=8, max_num_seqs=1, seed=seed)

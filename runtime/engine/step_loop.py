@@ -1,0 +1,173 @@
+"""Schedule, pack, launch, commit. Requests come in and updates go out, as plain messages with no text."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pagejax.models.step_form import StepWeights
+from pagejax.runtime.device.runner import Needs, Runner, StepResult
+from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.weights import UnavailableError, Weights
+from pagejax.runtime.engine.ledger import Drafts, Ledger
+from pagejax.runtime.engine.packing import Packer, RankRows
+from pagejax.runtime.engine.trace import TraceWriter
+from pagejax.runtime.text.grammar import GrammarCompiler
+from pagejax.runtime.values.messages import Ended, PreparedRequest, Update
+from pagejax.runtime.values.outputs import EngineStats
+from pagejax.scheduler import Router, SchedulerConfig, StepPlan
+
+_logger = logging.getLogger(__name__)
+
+
+class _Flight(NamedTuple):
+    """A step that is launched and not yet committed."""
+
+    plans: tuple[StepPlan, ...]
+    result: StepResult | None  # None if no rank had anything to run
+    rows: list[RankRows]
+    drafts: Drafts
+    uses_grammar: bool
+    weight_version: int
+    start_time: float
+
+
+class StepLoop:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        router: Router,
+        weights: Weights,
+        runner: Runner,
+        grammars: GrammarCompiler,
+        trace: TraceWriter | None,
+    ) -> None:
+        self.router = router
+        self._blueprint, self._weights, self._runner, self._trace = blueprint, weights, runner, trace
+        self._packer = Packer(blueprint)
+        self._ledger = Ledger(blueprint.options, grammars)
+        self._in_flight: _Flight | None = None
+        self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._ledger.samples)
+
+    def submit(self, request: PreparedRequest) -> None:
+        self._ledger.open(request)
+        for sample in request.samples:
+            self.router.add(sample)
+
+    def end(self, sample_ids: Iterable[str]) -> None:
+        """Frees these samples' pages. One that has ended already is ignored."""
+        for sample_id in sample_ids:
+            self.router.abort(sample_id)
+            self._ledger.close(sample_id)
+            self._drafts.pop(sample_id, None)
+
+    def take_updates(self) -> list[Update]:
+        updates, self._ledger.updates = self._ledger.updates, []
+        return updates
+
+    def step(self) -> None:
+        """Commits one step, and may leave the next in flight. Any error but Unavailable needs a `reset`."""
+        weights = self._weights.for_step()
+        if not self._runner.is_allocated:
+            raise UnavailableError("The engine is asleep. Call wake_up first.")
+        current = self._in_flight or self._launch(weights, self._drafts)
+        # A grammar's mask and a draft both follow from the token that is still on the device.
+        overlap = self._blueprint.options.overlap_steps and not current.uses_grammar and not self._drafts
+        self._in_flight = self._launch(weights, {}) if overlap else None
+        self._commit(current)
+
+    def commit_in_flight(self) -> None:
+        if flight := self._in_flight:
+            self._in_flight = None
+            self._commit(flight)
+
+    def preempt_all(self) -> None:
+        """The open samples keep their tokens, and compute their KV again."""
+        self.commit_in_flight()
+        self._drafts = {}
+        self.router.preempt_all()
+
+    def reset(self) -> None:
+        """Forgets every sample and starts from an empty cache, whatever state an interruption left."""
+        self._ledger.clear()
+        self.router = Router(self.router.config, self._blueprint.target.num_ranks)
+        self._in_flight, self._drafts = None, {}
+        self._runner.recover()
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.close()
+
+    def stats(self) -> EngineStats:
+        load = self.router.stats()
+        totals = {each.name: self._ledger.totals[each.name] for each in dataclasses.fields(EngineStats)[2:]}
+        return EngineStats(num_waiting=load.num_waiting, ranks=load.ranks, **totals)
+
+    def _launch(self, weights: StepWeights, drafts: Drafts) -> _Flight:
+        start_time, version = time.monotonic(), self._weights.version
+        plans = self.router.schedule({name: len(tokens) for name, tokens in drafts.items()})
+        self._ledger.record_plans(plans)
+        if not any(plan.scheduled for plan in plans):
+            return _Flight(plans, None, [], drafts, False, version, start_time)
+        step, rows = self._packer.pack(plans, self._ledger.samples, drafts)
+        if uses_grammar := bool(step.needs & Needs.GRAMMAR):
+            step.allowed = self._allowed_tokens(rows, step.bucket.num_rows)
+        result = self._runner.launch(weights, step)
+        return _Flight(plans, result, rows, drafts, uses_grammar, version, start_time)
+
+    def _allowed_tokens(self, rows: list[RankRows], num_rows: int) -> np.ndarray:
+        allowed = np.full((len(rows) * num_rows, -(-self._blueprint.vocab_size // 32)), -1, np.int32)
+        for rank, rank_rows in enumerate(rows):
+            for row, sample in enumerate(rank_rows.sampled, rank * num_rows):
+                sample.fill_mask(allowed, row)
+        return allowed
+
+    def _commit(self, flight: _Flight) -> None:
+        ledger, router = self._ledger, self.router
+        new_tokens: dict[str, list[int]] = {}
+        ends: list[Ended] = []
+        if flight.result and ledger.samples:  # else nobody is left to wait for it
+            new_tokens, ends = ledger.record_result(
+                flight.result, flight.rows, flight.drafts, flight.weight_version
+            )
+        for ended in ends:
+            if ended.finish_reason == "error":  # before the commit, so that its pages are not published
+                router.abort(ended.sample_id)
+        # With max_tokens=0 there is no token to end a sample, and the scheduler alone knows.
+        ends += [Ended(sample_id, "length", None) for sample_id in router.commit(flight.plans, new_tokens)]
+        for ended in ends:
+            router.abort(ended.sample_id)
+            ledger.close(ended.sample_id, ended)
+        if self._blueprint.options.num_speculative_tokens:
+            self._drafts = ledger.next_drafts(new_tokens, flight.drafts)
+        if self._trace:
+            try:
+                self._trace.add_step(flight.start_time, time.monotonic(), flight.plans)
+            except OSError as error:  # no reason to fail requests
+                _logger.warning("The trace ends here: %s.", error)
+                self._trace.close()
+                self._trace = None
+
+
+def make_router(blueprint: Blueprint) -> Router:
+    options = blueprint.options
+    optional = ("aging_seconds", "default_deadline_seconds", "max_background_prefill_tokens")
+    config = SchedulerConfig(
+        num_pages=blueprint.pool.num_pages,
+        page_size=blueprint.cache.page_size,
+        max_num_seqs=blueprint.batch.max_num_seqs,
+        max_num_batched_tokens=blueprint.batch.max_num_batched_tokens,
+        policy=options.scheduling_policy,
+        headroom_pages=options.headroom_pages,
+        enable_prefix_caching=options.enable_prefix_caching,
+        num_host_pages=blueprint.pool.num_host_pages,
+        **{name: getattr(options, name) for name in optional if getattr(options, name) is not None},
+    )
+    return Router(config, blueprint.target.num_ranks)

@@ -1,0 +1,233 @@
+"""Turns the step loop's updates into the outputs that callers see: text, stop strings, logprobs and times."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterable
+
+from pagejax.errors import InvalidRequestError
+from pagejax.runtime.text.detokenizer import Detokenizer
+from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.values.messages import (
+    Admitted,
+    Ended,
+    NewTokens,
+    Preempted,
+    PreparedRequest,
+    PromptScored,
+    TokenScore,
+    Update,
+)
+from pagejax.runtime.values.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    Logprobs,
+    RequestMetrics,
+    RequestOutput,
+)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Completion:
+    """What one sample has written so far."""
+
+    index: int
+    detokenizer: Detokenizer | None
+    logprobs: list[Logprobs] | None
+    cumulative_logprob: float = 0.0
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+
+    def finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self.detokenizer and (stop := self.detokenizer.flush()) and reason == "length":
+            self.finish_reason, self.stop_reason = "stop", stop
+
+    def snapshot(self) -> CompletionOutput:
+        return CompletionOutput(
+            self.index,
+            self.detokenizer.text if self.detokenizer else "",
+            self.token_ids.copy(),
+            None if self.logprobs is None else self.logprobs.copy(),
+            None if self.logprobs is None else self.cumulative_logprob,
+            self.finish_reason,
+            self.stop_reason,
+        )
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Record:
+    """A request's course so far."""
+
+    request: PreparedRequest
+    completions: list[_Completion]
+    metrics: RequestMetrics
+    prompt_logprobs: list[Logprobs | None] | None
+    num_cached_tokens: int = 0
+    weight_version: int = 0
+
+    def snapshot(self) -> RequestOutput:
+        output = object.__new__(RequestOutput)  # the constructor would demand `outputs` now
+        output.request_id = self.request.request_id
+        output.prompt = self.request.prompt
+        output.prompt_token_ids = self.request.prompt_token_ids
+        output.prompt_logprobs = self.prompt_logprobs
+        output.num_cached_tokens = self.num_cached_tokens
+        output.weight_version = self.weight_version
+        output.metrics = self.metrics
+        first = self.completions[0]
+        if len(self.completions) == 1 and first.finish_reason is None and first.logprobs is None:
+            output.finished = False
+            output._defer_sample(first.detokenizer.text if first.detokenizer else "", first.token_ids)
+        else:
+            output.finished = self.metrics.finished_time is not None
+            output.outputs = list(map(_Completion.snapshot, self.completions))
+        return output
+
+
+class OutputBuilder:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._records: dict[str, _Record] = {}  # of the unfinished requests
+        self._samples: dict[str, tuple[_Record, _Completion]] = {}  # the unfinished ones
+        self._changed: dict[str, _Record] = {}  # since the last report, in order
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        """An ended request counts until it is reported, unless it was aborted."""
+        return bool(self._records) or any(
+            all(each.finish_reason != "abort" for each in record.completions)
+            for record in self._changed.values()
+        )
+
+    def request_id_of(self, sample_id: str) -> str:
+        return self._samples[sample_id][0].request.request_id
+
+    def check_ids(self, request: PreparedRequest) -> None:
+        if request.request_id in self._records or any(s.request_id in self._samples for s in request.samples):
+            message = f"request_id {request.request_id!r} is in use by an unfinished request. Choose another."
+            raise InvalidRequestError(message, "request_id")
+
+    def open(self, request: PreparedRequest) -> None:
+        params = request.params
+        tokenizer = self._tokenizer if params.detokenize else None
+        completions = [
+            _Completion(
+                index,
+                Detokenizer(tokenizer, request.prompt_token_ids, params) if tokenizer else None,
+                None if params.logprobs is None else [],
+            )
+            for index in range(len(request.samples))
+        ]
+        metrics = RequestMetrics(request.samples[0].arrival_time)
+        record = _Record(request, completions, metrics, None if params.prompt_logprobs is None else [None])
+        self._records[request.request_id] = record
+        self._changed.pop(request.request_id, None)  # an earlier request's abort must not pass for this one's
+        for sample, completion in zip(request.samples, completions, strict=True):
+            self._samples[sample.request_id] = record, completion
+
+    def apply(self, updates: Iterable[Update]) -> list[str]:
+        """Returns the samples that a stop string has ended, of which the step loop knows nothing."""
+        stopped: list[str] = []
+        for update in updates:
+            if isinstance(update, NewTokens):
+                stopped += self._add_tokens(update)
+            elif found := self._samples.get(update.sample_id):
+                self._note(*found, update)
+        return stopped
+
+    def end(self, request_id: str, reason: FinishReason) -> list[str]:
+        """Returns the samples that were still open. An unknown id has none."""
+        if (record := self._records.get(request_id)) is None:
+            return []
+        own = zip(record.request.samples, record.completions, strict=True)
+        unfinished = {sample.request_id: each for sample, each in own if each.finish_reason is None}
+        for sample_id, completion in unfinished.items():
+            completion.finish(reason, None)
+            self._samples.pop(sample_id, None)
+        self._close_if_ended(record)
+        return list(unfinished)
+
+    def end_all(self, reason: FinishReason) -> None:
+        """It copes with whatever an interruption has left."""
+        for request_id in list(self._records):
+            self.end(request_id, reason)
+        self._samples.clear()
+
+    def report(self) -> list[RequestOutput]:
+        """A snapshot of each request that has advanced or ended since the last report."""
+        changed, self._changed = self._changed, {}
+        return [
+            record.snapshot()
+            for record in changed.values()
+            # Another sample may get ahead of the one that scores the prompt.
+            if record.prompt_logprobs is None
+            or len(record.prompt_logprobs) == len(record.request.prompt_token_ids)
+            or record.metrics.finished_time
+        ]
+
+    def _add_tokens(self, new: NewTokens) -> list[str]:
+        stopped = []
+        samples, changed, scores, stop_rows = self._samples, self._changed, new.scores, new.stop_rows
+        for row, (sample_id, token) in enumerate(zip(new.sample_ids, new.token_ids, strict=True)):
+            if (found := samples.get(sample_id)) is None:
+                continue
+            record, completion = found
+            params = record.request.params
+            completion.token_ids.append(token)
+            record.weight_version = new.weight_version
+            changed[record.request.request_id] = record
+            if (length := len(completion.token_ids)) == 1 and record.metrics.first_token_time is None:
+                record.metrics.first_token_time = new.time
+            if completion.logprobs is not None:
+                completion.logprobs.append(self._logprobs(token, scores[row], params.detokenize))
+                completion.cumulative_logprob += scores[row].logprob
+            if (detokenizer := completion.detokenizer) is None:
+                continue
+            if row in stop_rows:
+                if params.include_stop_str_in_output:
+                    detokenizer.add(token, may_stop=False)
+            elif stop := detokenizer.add(token, length > params.min_tokens):
+                self._note(record, completion, Ended(sample_id, "stop", stop))
+                stopped.append(sample_id)
+        return stopped
+
+    def _note(
+        self, record: _Record, completion: _Completion, update: Admitted | Preempted | PromptScored | Ended
+    ) -> None:
+        match update:
+            case Admitted():
+                record.metrics.dp_rank = update.rank
+                if record.metrics.first_scheduled_time is None:
+                    record.metrics.first_scheduled_time = update.time
+                    record.num_cached_tokens = update.num_cached_tokens
+            case Preempted():
+                record.metrics.num_preemptions += 1
+            case PromptScored() if record.prompt_logprobs is not None:
+                request, known = record.request, record.prompt_logprobs
+                token = request.prompt_token_ids[len(known)]
+                known.append(self._logprobs(token, update.score, request.params.detokenize))
+            case Ended():
+                completion.finish(update.finish_reason, update.stop_reason)
+                del self._samples[update.sample_id]
+                self._close_if_ended(record)
+
+    def _close_if_ended(self, record: _Record) -> None:
+        self._changed[record.request.request_id] = record
+        if all(each.finish_reason for each in record.completions):
+            record.metrics.finished_time = time.monotonic()
+            del self._records[record.request.request_id]
+
+    def _logprobs(self, token: int, score: TokenScore, detokenize: bool) -> Logprobs:
+        tokenizer = self._tokenizer if detokenize else None
+
+        def text(token: int) -> str | None:
+            return tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None
+
+        entries = {token: Logprob(score.logprob, score.rank, text(token))}
+        for rank, (other, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):
+            if other != token and logprob > -math.inf:
+                entries[other] = Logprob(logprob, rank, text(other))
+        return entries

@@ -1,0 +1,73 @@
+"""All that crosses between the text and the step loop. Each is a plain value that pickles.
+
+A `PreparedRequest` goes in, and `Update`s come out in the order in which things happened. They name a sample
+by the id that the scheduler knows it by. Times are `time.monotonic()` values.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from pagejax.runtime.values.outputs import FinishReason
+from pagejax.runtime.values.sampling_params import SamplingParams
+from pagejax.scheduler import Request
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class PreparedRequest:
+    """A checked and tokenised request, ready for `Engine.submit`, which leaves it as it is."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    samples: tuple[Request, ...]  # to the scheduler, each of the `n` is a request of its own
+    eos_token_ids: frozenset[int]  # empty with ignore_eos
+
+
+class TokenScore(NamedTuple):
+    """How likely a token was, and the alternatives that were asked for, from the likeliest down."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Admitted(NamedTuple):
+    sample_id: str
+    rank: int
+    num_cached_tokens: int
+    time: float
+
+
+class Preempted(NamedTuple):
+    sample_id: str
+
+
+class PromptScored(NamedTuple):
+    """The next token of the prompt, which the first sample scores."""
+
+    sample_id: str
+    score: TokenScore
+
+
+class NewTokens(NamedTuple):
+    """One step's tokens, as columns. A sample with accepted drafts has several rows."""
+
+    sample_ids: list[str]
+    token_ids: list[int]
+    scores: dict[int, TokenScore]  # by row, where logprobs were asked for
+    stop_rows: set[int]  # these tokens end their sample, and are no part of its text
+    weight_version: int
+    time: float
+
+
+class Ended(NamedTuple):
+    """Nothing follows for this sample. One that the step loop was told to end gets no such message."""
+
+    sample_id: str
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+
+
+Update = Admitted | Preempted | PromptScored | NewTokens | Ended

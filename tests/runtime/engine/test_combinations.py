@@ -1,0 +1,86 @@
+"""Features multiply: seeded draws of engines and of requests give what a plain engine gives one at a time."""
+
+import dataclasses
+import json
+import random
+import re
+
+import jax
+import pytest
+
+from pagejax import SamplingParams, StructuredOutputsParams
+from tests.support.engines import drain, generate, prompt, small_llm
+
+ENGINE_CHOICES = {
+    "data_parallel_size": [1, 2],
+    "tensor_parallel_size": [1, 2],
+    "num_speculative_tokens": [0, 3],
+    "overlap_steps": [True, False],
+    "host_cache_gb": [0, 0.001],
+}
+PATTERN = "[x-z#]{3,8}!"
+
+
+def draw_params(rng):
+    choices = [
+        {"temperature": 0},
+        {"n": 2},
+        {"top_k": 5, "top_p": 0.9},
+        {"logprobs": 1, "prompt_logprobs": 0},
+        {"frequency_penalty": 0.5},
+        {"logit_bias": dict.fromkeys(b"xy#", 9.0)},
+        {"stop": ["xx", "y#"]},
+        {"stop_token_ids": [ord("#")]},
+        {"include_stop_str_in_output": True},
+        rng.choice([{"min_tokens": 3}, {"structured_outputs": StructuredOutputsParams(regex=PATTERN)}]),
+    ]
+    drawn = {name: value for each in choices if rng.random() < 0.4 for name, value in each.items()}
+    return SamplingParams(seed=rng.randrange(100), max_tokens=rng.randint(4, 16), **drawn)
+
+
+def content(output):
+    samples = [(s.text, s.token_ids, s.finish_reason, s.stop_reason) for s in output.outputs]
+    return samples, len(output.prompt_logprobs or ()), [len(s.logprobs or ()) for s in output.outputs]
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_no_combination_changes_an_answer(folder, llm, dense, seed):
+    rng = random.Random(seed)
+    options = {name: rng.choice(values) for name, values in ENGINE_CHOICES.items()}
+    engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
+    requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
+    finished = {}
+    for index, (token_ids, params) in enumerate(requests):
+        engine.add_request(str(index), token_ids, params, priority=rng.randrange(3))
+        for _ in range(rng.randrange(5)):
+            finished |= {output.request_id: output for output in engine.step() if output.finished}
+        if rng.random() < 0.1:
+            engine.update_params(dense.params)
+    finished |= drain(engine)
+    assert engine.stats().num_preemptions and engine.stats().num_cached_tokens
+    for index, (token_ids, params) in enumerate(requests):
+        assert content(finished[str(index)]) == content(generate(llm, token_ids, params)[0]), (
+            options,
+            params,
+        )
+        for sample in finished[str(index)].outputs:
+            if (
+                params.structured_outputs
+                and sample.finish_reason == "stop"
+                and not isinstance(sample.stop_reason, str)
+            ):
+                assert re.match(PATTERN, sample.text)
+
+
+def test_a_stop_token_waits_until_the_grammar_is_complete(llm):
+    def answer(bias, **constraint):
+        params = SamplingParams(temperature=0, max_tokens=9, stop_token_ids=[ord("#")], logit_bias=bias)
+        params = dataclasses.replace(params, structured_outputs=StructuredOutputsParams(**constraint))
+        sample = generate(llm, "a", params)[0].outputs[0]
+        return sample.text, sample.finish_reason, sample.stop_reason
+
+    eager = {ord("#"): 100, ord('"'): 50}
+    assert answer(eager, json={"type": "string"}) == (json.dumps(""), "stop", ord("#"))
+    assert answer(eager, regex="a#b") == ("a#b", "stop", ord("#"))  # where nothing else may come, it is text
+    assert answer(eager, regex="a+") == ("a", "stop", ord("#"))
