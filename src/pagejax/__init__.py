@@ -9,7 +9,10 @@ Names load on first use, so that `pagejax.scheduler` works without importing JAX
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from pagejax._moved import MovedModules
 
 if TYPE_CHECKING:
     from pagejax.models import register_model
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModules())
 
 __all__ = [
     "LLM",

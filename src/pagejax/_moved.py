@@ -1,0 +1,35 @@
+"""Keeps a release's import paths alive: those that its docs name, and those that a pickle records."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from types import ModuleType
+
+_MOVED = {
+    "models.checkpoint": "models.loading.orbax_files",
+    "pallas_kernels.backends": "pallas_kernels.attention.backends",
+    "pallas_kernels.batch": "pallas_kernels.attention.batch",
+    "pallas_kernels.cache": "pallas_kernels.attention.cache",
+    "pallas_kernels.options": "pallas_kernels.attention.options",
+    "pallas_kernels.reference": "pallas_kernels.attention.reference",
+    "pallas_kernels.xla_backend": "pallas_kernels.attention.xla.backend",
+    "runtime.errors": "errors",
+    "runtime.options": "runtime.values.options",
+    "runtime.outputs": "runtime.values.outputs",
+    "runtime.sampling_params": "runtime.values.sampling_params",
+    "runtime.tokenizer": "runtime.text.tokenizer",
+    "scheduler.simulator": "scheduler.simulation.simulator",
+    "scheduler.workload": "scheduler.simulation.workload",
+}
+MOVED = {f"pagejax.{old}": f"pagejax.{new}" for old, new in _MOVED.items()}
+
+
+class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An old path gives the very module that is now elsewhere, so no folder needs a stub."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
