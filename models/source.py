@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables
 from pagejax.models.config import Fields, ModelShape, read_json
 from pagejax.models.loading import hub
-from pagejax.models.loading.loaders import Loader, load_dummy, safetensors_loader
+from pagejax.models.loading.dummy import Loader, load_dummy, safetensors_loader
 from pagejax.models.loading.orbax_files import (
     find_config_folder,
     is_orbax_folder,

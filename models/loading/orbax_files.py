@@ -18,8 +18,8 @@ from jax.experimental import multihost_utils
 
 from pagejax.models.causal_lm import CausalLM, Params, check_shapes, weight_shapes
 from pagejax.models.config import read_json
+from pagejax.models.loading.dummy import Loader, Targets
 from pagejax.models.loading.hub import GENERATION_FILE, TOKENIZER_FILES, find_folder
-from pagejax.models.loading.loaders import Loader, Targets
 
 if TYPE_CHECKING:
     from pagejax.models.source import ModelSource
