@@ -6,8 +6,8 @@ logits = model(token_ids)  # dense and differentiable; model.params is the tree 
 
 from pagejax.models.causal_lm import Attend, CausalLM, Params
 from pagejax.models.config import ModelShape
-from pagejax.models.loading.orbax_files import save_checkpoint
 from pagejax.models.registry import register_model
+from pagejax.models.saving import save_checkpoint
 from pagejax.models.source import BoundModel, ModelSource, load_model, open_model
 
 __all__ = [

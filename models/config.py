@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -103,16 +102,19 @@ class Fields:
     def with_defaults(self, **defaults: Any) -> "Fields":
         return Fields({**defaults, **self.values})
 
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields({**self.values, **values})
+
     def get(self, name: str) -> Any:
         return self.values.get(name)
 
     def invalid(self, name: str, expected: str) -> ValueError:
-        found = json.dumps(self.values[name]) if name in self.values else "missing"
+        found = json.dumps(self.values[name])[:200] if name in self.values else "missing"
         return ValueError(f"In config.json, {name} is {found}, but pagejax needs {expected}.")
 
     def number(self, name: str) -> float:
         value = self.get(name)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
             raise self.invalid(name, "a positive number")
         return float(value)
 
@@ -120,6 +122,8 @@ class Fields:
         value = self.get(name)
         if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < minimum:
             raise self.invalid(name, f"a whole number of at least {minimum}")
+        if value >= 2**63:
+            raise self.invalid(name, "a number that fits 64 bits")
         return int(value)
 
     def optional_number(self, name: str) -> float | None:
@@ -148,7 +152,7 @@ class Fields:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {path} as JSON: {error}. Repair it or download it again.") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, not {type(value).__name__}.")

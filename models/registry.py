@@ -1,5 +1,6 @@
 """Which model serves which `architectures` entry of config.json."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,13 @@ from flax import nnx
 from pagejax.models.causal_lm import CausalLM, variables
 from pagejax.models.config import Fields, ModelShape
 from pagejax.models.decoder import Decoder
-from pagejax.models.families.shared import FAMILIES
+from pagejax.models.families import FAMILIES
+from pagejax.models.families.shared import Family
 
 ModelFactory = Callable[[dict[str, Any], nnx.Rngs], CausalLM]
 
 _registered: dict[str, ModelFactory] = {}
+_logger = logging.getLogger(__name__)
 
 
 def register_model(architecture: str, factory: ModelFactory) -> None:
@@ -28,11 +31,11 @@ def register_model(architecture: str, factory: ModelFactory) -> None:
     _registered[architecture] = factory
 
 
-def build_abstract_module(config: dict[str, Any]) -> CausalLM:
-    """The module that config.json describes, with shapes in place of its weights."""
+def build_abstract_module(config: dict[str, Any]) -> tuple[CausalLM, Family | None]:
+    """The module that config.json describes, with shapes in place of its weights, and its built-in family."""
     fields = Fields(config)
     for name in ("quantization_config", "quantization", "compression_config"):
-        if fields.get(name):
+        if fields.get(name) or fields.section("text_config").get(name):
             raise ValueError(
                 f"config.json has a {name}: pre-quantised checkpoints are not supported. "
                 "Use the model's bfloat16, float16 or float32 release."
@@ -42,18 +45,32 @@ def build_abstract_module(config: dict[str, Any]) -> CausalLM:
         raise fields.invalid("architectures", "a list of names")
     for name in names:
         if name in _registered:
-            return _build_registered(name, config)
-    for architecture, model_type, describe in FAMILIES:
-        if architecture in names or (not names and model_type == fields.get("model_type")):
-            description = describe(fields)
-            break
-    else:
-        known = sorted({*_registered, *(architecture for architecture, _, _ in FAMILIES)})
-        raise ValueError(
-            f"Unknown architecture {', '.join(names) or fields.get('model_type')} in config.json. "
-            f"pagejax knows {', '.join(known)}. pagejax.models.register_model adds your own."
-        )
-    return nnx.eval_shape(lambda: Decoder(description))
+            return _build_registered(name, config), None
+    family = _find_family(names, fields)
+    description = family.describe(fields)
+    return nnx.eval_shape(lambda: Decoder(description)), family
+
+
+def _find_family(names: list[str], fields: Fields) -> Family:
+    for family in FAMILIES:
+        if family.architecture in names:
+            return family
+    for family in FAMILIES:
+        if family.model_type != fields.get("model_type"):
+            continue
+        if not names:
+            return family
+        # A trainer's wrapper puts its own name in front, as in FSDPLlamaForCausalLM. With an auto_map, the
+        # name is that of code in the checkpoint, which may compute anything.
+        is_wrapped = any(name.lower().endswith(family.architecture.lower()) for name in names)
+        if is_wrapped and not fields.get("auto_map"):
+            _logger.warning("config.json names %s. Loading it as %s.", ", ".join(names), family.architecture)
+            return family
+    known = sorted({*_registered, *(family.architecture for family in FAMILIES)})
+    raise ValueError(
+        f"Unknown architecture {', '.join(names) or fields.get('model_type')} in config.json. "
+        f"pagejax knows {', '.join(known)}. pagejax.models.register_model adds your own."
+    )
 
 
 def _build_registered(name: str, config: dict[str, Any]) -> CausalLM:

@@ -1,6 +1,7 @@
 """Opening a model, and binding it to a mesh."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,23 +10,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.typing import DTypeLike
 
-from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables
+from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables, weight_shapes
 from pagejax.models.config import Fields, ModelShape, read_json
-from pagejax.models.loading import hub
-from pagejax.models.loading.dummy import Loader, load_dummy, safetensors_loader
-from pagejax.models.loading.orbax_files import (
-    find_config_folder,
-    is_orbax_folder,
-    orbax_loader,
-    refuse_manager_root,
-)
+from pagejax.models.decoder import Decoder
+from pagejax.models.families.shared import Family
+from pagejax.models.loading import hub, orbax_files, safetensors_files, settings
+from pagejax.models.loading.dummy import load_dummy
+from pagejax.models.loading.loader import Loader
+from pagejax.models.loading.staging import restore_if_interrupted
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout
 
 _DTYPES = ("float32", "bfloat16", "float16")
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,7 +67,7 @@ class ModelSource:
     def _load(self, abstract_params: Params, seed: int) -> Params:
         if self._loader is None:
             raise ValueError("This model was opened with weights=False. Open it again to load its weights.")
-        return unflatten(self._loader(flatten(abstract_params), seed))
+        return unflatten(self._loader.load(flatten(abstract_params), seed))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,31 +105,47 @@ def open_model(
     """
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}.")
+    restore_if_interrupted(Path(model).expanduser())
     weights_folder, is_hub_id = hub.find_folder(os.fspath(model))
-    folder = find_config_folder(weights_folder if config is None else hub.find_folder(os.fspath(config))[0])
+    folder = orbax_files.find_config_folder(
+        weights_folder if config is None else hub.find_folder(os.fspath(config))[0]
+    )
     values = read_json(folder / "config.json")
-    module = build_abstract_module(values)
-    generation_file = folder / hub.GENERATION_FILE
-    generation_config = read_json(generation_file) if generation_file.exists() else {}
+    module, family = build_abstract_module(values)
+    generation_config = settings.read_generation_config(folder, values)
+    eos_token_ids, dtype = settings.eos_token_ids(generation_config, values), settings.stated_dtype(values)
     loader: Loader | None = None
     if load_format == "dummy":
-        loader = load_dummy
-    elif weights and is_orbax_folder(weights_folder):
-        loader = orbax_loader(weights_folder, module)
+        loader = Loader(load_dummy)
+    elif weights and orbax_files.is_orbax_folder(weights_folder):
+        loader = orbax_files.orbax_loader(weights_folder, weight_shapes(module))
     elif weights:
-        refuse_manager_root(weights_folder)
+        orbax_files.refuse_manager_root(weights_folder)
+        if values.get("transformers_weights") not in (None, *safetensors_files.ENTRY_FILES):
+            raise Fields(values).invalid("transformers_weights", "null, and the usual names for the files")
         if is_hub_id:
             hub.download_weights(os.fspath(model), weights_folder)
-        loader = safetensors_loader(weights_folder, module)
+        loader = _open_safetensors(weights_folder, module, family)
     return ModelSource(
         folder=folder,
         config=values,
         generation_config=generation_config,
-        eos_token_ids=_eos_token_ids(generation_config, values, Fields(values).section("text_config")),
-        dtype=_stored_dtype(Fields(values)),
+        eos_token_ids=eos_token_ids,
+        dtype=jnp.dtype(dtype or (loader.dtype if loader else "float32")),
         _module=module,
         _loader=loader,
     )
+
+
+def _open_safetensors(folder: Path, module: CausalLM, family: Family | None) -> Loader:
+    if family and isinstance(module, Decoder):
+        stored = safetensors_files.open_tensors(folder, family.tensor_names.is_used)
+        tensors = family.tensor_names.for_decoder(stored, module.config)
+    else:
+        tensors = safetensors_files.open_tensors(folder)
+    if (folder / "adapter_config.json").exists():
+        _logger.warning("%s has an adapter_config.json. That adapter is not applied unless merged.", folder)
+    return safetensors_files.safetensors_loader(folder, tensors, weight_shapes(module))
 
 
 def load_model(
@@ -150,7 +167,7 @@ def load_model(
       seed: of the random weights of a model opened with `load_format="dummy"`.
     """
     source = model if isinstance(model, ModelSource) else open_model(model)
-    sharding = sharding or SingleDeviceSharding(jax.local_devices()[0])
+    sharding = sharding or make_single_device_sharding(jax.local_devices()[0])
     targets = {
         name: jax.ShapeDtypeStruct(
             leaf.shape,
@@ -174,24 +191,3 @@ def _checked_dtype(dtype: DTypeLike) -> np.dtype:
     if not any(dtype == name or dtype == jnp.dtype(name) for name in _DTYPES):
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}.")
     return jnp.dtype(dtype)
-
-
-def _stored_dtype(fields: Fields) -> np.dtype:
-    name = "dtype" if fields.get("dtype") else "torch_dtype"
-    dtype = str(fields.get(name) or "float32").removeprefix("torch.")
-    if dtype not in _DTYPES:
-        raise fields.invalid(name, f"one of {', '.join(_DTYPES)}")
-    return jnp.dtype(dtype)
-
-
-def _eos_token_ids(*configs: dict[str, Any]) -> tuple[int, ...]:
-    """Those of the first of the configs that has any."""
-    for config in configs:
-        if (value := config.get("eos_token_id")) is not None:
-            ids = value if isinstance(value, list) else [value]
-            if not all(isinstance(token, int | float) and token % 1 == 0 for token in ids):
-                raise ValueError(
-                    f"The model's eos_token_id is {value!r}, but must be an id or a list of ids."
-                )
-            return tuple(map(int, ids))
-    return ()

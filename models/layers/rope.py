@@ -1,5 +1,6 @@
 """Rotary position embeddings: their settings in config.json, and the rotation."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +18,21 @@ _KNOWN_FIELDS = {
     *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "finetuned"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
+# These belong to other kinds of rotation, which some engines switch on by the field alone.
+_REFUSED_FIELDS = {
+    *("mrope_section", "mrope_interleaved", "xdrope_section", "interleaved", "alpha"),
+    *("short_factor", "long_factor", "llama_4_scaling_beta", "full_attention", "sliding_attention"),
+}
+
+_logger = logging.getLogger(__name__)
 
 
 def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
     """The frequencies that `rope_parameters` (or `rope_scaling`) describe, and the context they cover."""
-    if unknown := sorted(parameters.keys() - _KNOWN_FIELDS):
-        raise ValueError(f"In config.json, the rope setting {unknown[0]} is not supported.")
+    for name in sorted(parameters.keys() - _KNOWN_FIELDS):
+        if name in _REFUSED_FIELDS:
+            raise ValueError(f"In config.json, the rope setting {name} is not supported.")
+        _logger.warning("In config.json, the rope setting %r has no effect, as in transformers.", name)
     if head_dim % 2:
         raise ValueError(f"In config.json, head_dim is {head_dim}, but rotary embeddings need an even one.")
     fields = Fields(parameters).with_defaults(
@@ -37,6 +47,7 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
             factor, stretched = 1.0, np.zeros_like(frequencies)
         case "linear":
             factor, stretched = fields.number("factor"), np.ones_like(frequencies)
+            max_positions = max(max_positions, int(original * factor))
         case "llama3":
             low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
             turns = original * frequencies / (2 * math.pi)
@@ -56,6 +67,9 @@ def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def _yarn_ramp(fields: Fields, head_dim: int, original: int) -> np.ndarray:
+    if fields.number("rope_theta") <= 1:
+        raise fields.invalid("rope_theta", "a number above 1")
+
     def index_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(original / (times * 2 * math.pi), fields.number("rope_theta"))
 

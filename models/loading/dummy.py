@@ -1,40 +1,14 @@
-"""Where weights come from. Each loader fills a flat dictionary of shapes, dtypes and shardings."""
+"""Random weights, made on the devices."""
 
 import functools
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.models.causal_lm import CausalLM, check_shapes, weight_shapes
-from pagejax.models.decoder import Decoder
-from pagejax.models.loading.safetensors_files import open_tensors
-from pagejax.models.loading.tensor_names import decoder_tensors
-
-Targets = dict[str, jax.ShapeDtypeStruct]
-Loader = Callable[[Targets, int], dict[str, jax.Array]]  # also takes a seed
-
-
-def safetensors_loader(folder: Path, module: CausalLM) -> Loader:
-    """Checks the files' headers against the module now, and reads the values when called."""
-    tensors = open_tensors(folder)
-    if isinstance(module, Decoder):
-        tensors = decoder_tensors(tensors, module.config)
-    for name, tensor in tensors.items():
-        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
-            raise ValueError(
-                f"In {folder}, {name} is {tensor.dtype}: pre-quantised checkpoints are not supported. "
-                "Use the model's bfloat16, float16 or float32 release."
-            )
-    check_shapes(
-        {name: tensor.shape for name, tensor in tensors.items()},
-        weight_shapes(module),
-        f"The checkpoint in {folder}",
-    )
-    return lambda targets, seed: {name: tensors[name].load(target) for name, target in targets.items()}
+from pagejax.models.loading.loader import Targets
 
 
 def load_dummy(targets: Targets, seed: int) -> dict[str, jax.Array]:

@@ -9,9 +9,9 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pagejax.models.loading.safetensors_files import INDEX_FILE, SINGLE_FILE, weight_files
+from pagejax.models.loading.safetensors_files import ENTRY_FILES, weight_files
+from pagejax.models.loading.settings import GENERATION_FILE
 
-GENERATION_FILE = "generation_config.json"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_NAMES = (
     "tokenizer.json",
@@ -35,6 +35,11 @@ def find_folder(model: str) -> tuple[Path, bool]:
     """The folder with everything but perhaps the weights, and whether `model` is a hub id."""
     path = Path(model).expanduser()
     if model and path.is_dir():
+        for name in _OPTIONAL_FILES:
+            if (path / name).is_symlink() and not (path / name).exists():  # a cache, copied without its blobs
+                raise ValueError(
+                    f"{path / name} is a link to a missing file. Copy the folder again with cp -rL."
+                )
         return path.resolve(), False
     if path.is_file():
         raise ValueError(f"{model} is a file. Give the folder that holds config.json and the weights.")
@@ -61,7 +66,7 @@ def download_weights(model: str, folder: Path) -> None:
     if all(path.exists() for path in weight_files(folder)):
         return
     snapshot = _Snapshot(model, folder)
-    for name in (SINGLE_FILE, INDEX_FILE):
+    for name in ENTRY_FILES:
         snapshot.fetch_if_published(snapshot.lacking(name))
         if (folder / name).exists():
             break

@@ -1,104 +1,109 @@
-"""Lazy tensors from safetensors files, of which a device reads only its own shard."""
+"""Hugging Face's weights: one safetensors file, or shards and their index."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import jax
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pagejax.models.causal_lm import check_shapes
 from pagejax.models.config import read_json
+from pagejax.models.loading.loader import Loader
+from pagejax.models.loading.stored_tensor import Index, StoredTensor, Tensors
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ENTRY_FILES = (SINGLE_FILE, INDEX_FILE)
+_LOADED_AS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
-Index = tuple[slice, ...]  # one slice with explicit bounds for each dimension
 
-
-@dataclasses.dataclass(frozen=True)
-class StoredTensor:
-    """A tensor on disk, or a view of some. Nothing is read before `read`."""
-
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it: "BF16"
-    read: Callable[[Index], np.ndarray]
-
-    def transposed(self) -> "StoredTensor":
-        """With its last two axes swapped, if it has two."""
-        if len(self.shape) < 2:
-            return self
-
-        def read(index: Index) -> np.ndarray:
-            return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
-
-        return StoredTensor((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, read)
-
-    def part(self, number: int, parts: int, axis: int) -> "StoredTensor":
-        """One of several equal parts along an axis."""
-        size = self.shape[axis] // parts
-
-        def read(index: Index) -> np.ndarray:
-            shifted = slice(index[axis].start + number * size, index[axis].stop + number * size)
-            return self.read((*index[:axis], shifted, *index[axis + 1 :]))
-
-        return StoredTensor((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.dtype, read)
-
-    @staticmethod
-    def stack(tensors: Sequence["StoredTensor"]) -> "StoredTensor":
-        def read(index: Index) -> np.ndarray:
-            return np.stack([tensor.read(index[1:]) for tensor in tensors[index[0]]])
-
-        return StoredTensor((len(tensors), *tensors[0].shape), tensors[0].dtype, read)
-
-    def load(self, target: jax.ShapeDtypeStruct) -> jax.Array:
-        """Reads the shards of this process's devices, each once however many devices share it."""
-        devices_of_shard: dict[tuple[tuple[int, int], ...], list[jax.Device]] = {}
-        for device, index in target.sharding.addressable_devices_indices_map(self.shape).items():
-            bounds = tuple(part.indices(size)[:2] for part, size in zip(index, self.shape, strict=True))
-            devices_of_shard.setdefault(bounds, []).append(device)
-        shards = []
-        for bounds, devices in devices_of_shard.items():
-            values = self.read(tuple(slice(*pair) for pair in bounds))
-            values = np.asarray(values, dtype=target.dtype, order="C")
-            shards += [jax.device_put(values, device) for device in devices]
-        # Waiting keeps the host from reading far ahead of the transfers.
-        jax.block_until_ready(shards)
-        return jax.make_array_from_single_device_arrays(
-            self.shape, target.sharding, shards, dtype=target.dtype
-        )
+def safetensors_loader(folder: Path, tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> Loader:
+    """Checks tensors, under the model's names, against its shapes now, and reads the values when called."""
+    check_shapes(
+        {name: tensor.shape for name, tensor in tensors.items()}, shapes, f"The checkpoint in {folder}"
+    )
+    largest = max(tensors.values(), key=lambda tensor: np.prod(tensor.shape))
+    return Loader(
+        lambda targets, seed: {name: tensors[name].load(target) for name, target in targets.items()},
+        _LOADED_AS[largest.dtype],
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights. Others, such as consolidated.safetensors, are duplicates."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / SINGLE_FILE]
-    names = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ValueError(f"{folder / INDEX_FILE} has no weight_map from tensors to files. Download it again.")
-    return [folder / name for name in sorted(set(names.values()))]
+    return [folder / name for name in sorted(set(_read_index(folder).values())) or [SINGLE_FILE]]
 
 
-def open_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor by its stored name. Reads the headers only, which is enough to find a truncated file."""
-    tensors: dict[str, StoredTensor] = {}
-    for path in weight_files(folder):
-        if not path.exists():
+def _read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor. Empty where there is a single file, beside which an index may be left over."""
+    has_single = (folder / SINGLE_FILE).exists()
+    if not (folder / INDEX_FILE).exists():
+        return {}
+    try:
+        files = read_json(folder / INDEX_FILE).get("weight_map")
+        if not files or not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise ValueError(
-                f"The weights file {path} is missing. Download it again, or use load_format='dummy' for "
-                "random weights. Only safetensors are read; transformers can save a .bin model as such."
+                f"{folder / INDEX_FILE} has no weight_map from tensors to files. Download it again."
             )
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.offset_keys():
-                    header = file.get_slice(name)
-                    tensors[name] = StoredTensor(
-                        tuple(header.get_shape()), header.get_dtype(), _reader(path, name)
+    except ValueError:
+        if has_single:
+            return {}
+        raise
+    return {} if has_single and not all((folder / name).exists() for name in set(files.values())) else files
+
+
+def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: True) -> Tensors:
+    """Each tensor by its stored name. Reads headers, and values only where two copies must agree."""
+    index, paths = _read_index(folder), weight_files(folder)
+    files = {path: _open_file(path, is_used) for path in paths}
+    tensors: Tensors = {}
+    for path, held in files.items():
+        for name, tensor in held.items():
+            if name in index and folder / index[name] != path:
+                if name not in files[folder / index[name]]:
+                    raise ValueError(
+                        f"{folder / INDEX_FILE} puts {name} in {index[name]}, but it is in {path.name}. "
+                        "The files are from different saves: download or save the model again."
                     )
-        except (SafetensorError, OSError) as error:
+            elif tensors.setdefault(name, tensor) is not tensor and not tensor.equals(tensors[name]):
+                raise ValueError(
+                    f"Two shards in {folder} hold different values for {name}, and the index names neither."
+                )
+    if (single := folder / SINGLE_FILE) not in paths and single.exists():
+        # transformers would take the single file and vLLM the shards.
+        copies = _open_file(single, is_used)
+        if not all(name in tensors and copy.equals(tensors[name]) for name, copy in copies.items()):
             raise ValueError(
-                f"The weights file {path} is truncated or damaged ({error}). Delete it and download it again."
-            ) from None
+                f"{folder} holds two different sets of weights: {SINGLE_FILE}, and the shards of "
+                f"{INDEX_FILE}. Remove whichever of those two files is stale."
+            )
+    return tensors
+
+
+def _open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
+    if not path.exists():
+        raise ValueError(
+            f"The weights file {path} is missing. Download it again, or use load_format='dummy' for "
+            "random weights. Only safetensors are read; transformers can save a .bin model as such."
+        )
+    tensors = {}
+    try:
+        with safe_open(path, "numpy") as file:
+            for name in filter(is_used, file.offset_keys()):
+                header = file.get_slice(name)
+                tensors[name] = StoredTensor(
+                    tuple(header.get_shape()), header.get_dtype(), _reader(path, name)
+                )
+    except (SafetensorError, OSError) as error:
+        raise ValueError(
+            f"The weights file {path} is truncated or damaged ({error}). Delete it and download it again."
+        ) from None
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _LOADED_AS:
+            raise ValueError(
+                f"In {path}, {name} is {tensor.dtype}: pre-quantised checkpoints are not supported. "
+                "Use the model's bfloat16, float16 or float32 release."
+            )
     return tensors
 
 

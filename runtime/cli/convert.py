@@ -30,7 +30,13 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the model need not fit on one accelerator
     from pagejax.models import load_model, open_model, save_checkpoint
     from pagejax.models.loading.orbax_files import is_step_folder
+    from pagejax.models.saving import prepare_target, target_folder
 
+    target = target_folder(flag_values.output)
+    for name in filter(None, (models[0], flag_values.hf_config_path)):
+        if (path := Path(name).expanduser().resolve()).exists() and path.is_relative_to(target):
+            raise ValueError(f"--output would overwrite the input {name}. Choose another folder.")
+    prepare_target(target, flag_values.overwrite)
     source = open_model(models[0], config=flag_values.hf_config_path)
     # A trainer's weights may be wider than the config of the model that it started from says.
     stored = "float32" if is_step_folder(Path(models[0]).expanduser()) else source.dtype

@@ -1,13 +1,19 @@
-"""Records transformers' answers. Needs the `reference` extra: python -m tests.models.make_fixtures"""
+"""Records transformers' answers. Needs the `reference` extra: python -m tests.models.make_fixtures
+
+With the argument `tiny`, it leaves the real models out.
+"""
 
 import json
+import sys
 import tempfile
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from tests.models.families.published import PUBLISHED
 from tests.models.reference import CASES, FIXTURES, KEPT_LOGITS, REAL_MODELS, TOKEN_IDS, write_case
+from tests.support.tiny import write_json
 
 PROMPTS = [
     "Once upon a time",
@@ -36,6 +42,40 @@ def record_tiny_logits():
     write_lines(
         FIXTURES / "new_spellings.json", "{}", [f'"{k}": {json.dumps(v)}' for k, v in configs.items()]
     )
+
+
+def record_published():
+    """What transformers builds from each config. The weights are shapes only."""
+    lines = []
+    for name, (values, _) in PUBLISHED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            write_json(f"{folder}/config.json", values)
+            config = AutoConfig.from_pretrained(folder).get_text_config()
+        dtype = str(config.dtype or torch.float32).removeprefix("torch.")
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        body = model.base_model
+        rotary = type(body.rotary_emb)(config) if hasattr(body, "rotary_emb") else None
+        layers = []
+        for index, layer in enumerate(body.h if rotary is None else body.layers):
+            attention, rope = layer.attn if rotary is None else layer.self_attn, None
+            if rotary is not None:
+                kind = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[index]}_"
+                frequencies = getattr(rotary, f"{kind}inv_freq")[::8].tolist()
+                rope = [getattr(rotary, f"{kind}attention_scaling"), *frequencies]
+            window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+            layers.append({"window": window, "scale": attention.scaling, "rope": rope})
+        kinds = [layer for index, layer in enumerate(layers) if layer not in layers[:index]]
+        record = {
+            "dtype": dtype,
+            "num_weights": model.num_parameters(),
+            "norm_eps": config.layer_norm_epsilon if rotary is None else config.rms_norm_eps,
+            "experts_per_token": getattr(config, "num_experts_per_tok", None),
+            "layers": [kinds.index(layer) for layer in layers],
+            "kinds": kinds,
+        }
+        lines.append(f'"{name}": {json.dumps(record)}')
+    write_lines(FIXTURES / "published.json", "{}", lines)
 
 
 def record_greedy(short_name, name):
@@ -68,5 +108,7 @@ def write_lines(path, brackets, items):
 if __name__ == "__main__":
     with torch.no_grad():
         record_tiny_logits()
+        record_published()
         for short_name, name in REAL_MODELS.items():
-            record_greedy(short_name, name)
+            if "tiny" not in sys.argv:
+                record_greedy(short_name, name)

@@ -46,6 +46,14 @@ CASES = {
             "use_sliding_window": False,
         },
     ),
+    "yarn_rope_attn_factor": (
+        "qwen3",
+        {"rope_scaling": {"rope_type": "yarn", "attn_factor": 0.878, **_SCALED}, "use_sliding_window": False},
+    ),
+    "ministral": (
+        "mistral",
+        {"layer_types": ["full_attention", "sliding_attention"], "hidden_act": "gelu_fast"},
+    ),
     "gpt2_odd_vocabulary": (
         "gpt2",
         {"vocab_size": 509, "n_inner": 96, "scale_attn_by_inverse_layer_idx": True},

@@ -76,6 +76,7 @@ def fused_experts(tensors):
 
 
 EMBEDDING, ONES = "model.embed_tokens.weight", np.ones(8, np.float32)
+EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,8 @@ EMBEDDING, ONES = "model.embed_tokens.weight", np.ones(8, np.float32)
         ("gemma2", lambda t: {**without(t, EMBEDDING), "lm_head.weight": t[EMBEDDING]}),
         ("gpt2", lambda t: {**t, "transformer.h.0.attn.bias": ONES > 0, "h.0.attn.masked_bias": ONES}),
         ("qwen3_moe", fused_experts),
+        ("llama", lambda t: {**t, "norm.weight": t["model.norm.weight"]}),
+        ("llama", lambda t: {f"_orig_mod.{k}".replace("mlp", "_fsdp_wrapped_module.mlp"): t[k] for k in t}),
     ],
 )
 def test_harmless_differences(family, change, tmp_path, case_folder):
@@ -114,6 +117,9 @@ def test_the_text_decoder_of_a_gemma_3_with_vision(tmp_path, case_folder):
         ("llama", lambda t: {**t, "model.norm.weight": ONES}, r"norm\.weight has the shape \(8,\)"),
         ("llama", lambda t: {**t, EMBEDDING: t[EMBEDDING].astype(np.int8)}, "I8: pre-quantised"),
         ("gemma2", lambda t: {**t, "lm_head.weight": -t[EMBEDDING]}, "tie_word_embeddings"),
+        ("llama", lambda t: {**t, "norm.weight": -t["model.norm.weight"]}, "give different values"),
+        ("qwen3_moe", lambda t: {**t, EXPERT: t[EXPERT].astype(np.int8)}, r"experts\.5.*I8"),
+        ("gpt2", lambda t: {**t, "transformer.h.0.attn.c_attn.bias": np.ones(385)}, "qkv_proj.bias"),
         (
             "qwen3_moe",
             lambda t: without(t, "model.layers.1.mlp.experts.5.up_proj.weight"),
@@ -124,6 +130,34 @@ def test_the_text_decoder_of_a_gemma_3_with_vision(tmp_path, case_folder):
 def test_bad_tensors(family, change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         open_model(rewrite(write_tiny_checkpoint(tmp_path, family), change))
+
+
+@pytest.mark.parametrize("place", [(0, 0), (65_535, 63), (65_536, 0), (69_999, 63)])
+def test_one_changed_element_unties_a_head(place, tmp_path):
+    write_json(tmp_path / "config.json", tiny_config("gemma2", vocab_size=70_000))
+    embedding, head = np.zeros((2, 70_000, 64), np.float16)
+    head[place] = 1
+    save_file({EMBEDDING: embedding, "lm_head.weight": head}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        open_model(tmp_path)
+
+
+def test_without_a_stated_dtype_the_weights_decide(tmp_path):
+    write_tiny_checkpoint(tmp_path, torch_dtype=None)
+    rewrite(tmp_path, lambda t: {name: x.astype(jnp.bfloat16) if x.ndim > 1 else x for name, x in t.items()})
+    assert open_model(tmp_path).dtype == jnp.bfloat16
+
+
+def test_files_that_would_change_the_model_are_not_passed_over(tmp_path, caplog):
+    write_json(write_tiny_checkpoint(tmp_path) / "adapter_config.json", {})
+    open_model(tmp_path)
+    assert "adapter is not applied" in caplog.text
+    write_json(tmp_path / "config.json", tiny_config(transformers_weights="tuned.safetensors"))
+    with pytest.raises(ValueError, match="transformers_weights"):
+        open_model(tmp_path)
+    (tmp_path / "chat_template.jinja").symlink_to("../../blobs/absent")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is a link to a missing file"):
+        open_model(tmp_path)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, -1])
@@ -147,6 +181,16 @@ def test_weights_are_needed_only_to_load_them(tmp_path):
     [
         ("llama", {"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM.*register_model"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
+        ("qwen2", {"architectures": ["FSDPLlamaForCausalLM"]}, "Unknown architecture"),
+        ("llama", {"architectures": ["MyLlamaForCausalLM"], "auto_map": {"a": "b"}}, "Unknown architecture"),
+        ("gemma3_text", {"text_config": {"quantization_config": {"bits": 4}}}, "pre-quantised"),
+        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ("llama", {"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "rope_theta"),
+        ("llama", {"rope_theta": 10**400}, "rope_theta"),
+        ("llama", {"vocab_size": 10**30}, "vocab_size"),
+        ("llama", {"head_dim": None, "hidden_size": 4}, "num_attention_heads"),
+        ("llama", {"layer_types": ["full_attention", "mamba"]}, "layer_types"),
+        ("llama", {"eos_token_id": True}, "eos_token_id"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "pre-quantised"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),

@@ -1,5 +1,6 @@
 """Orbax folders: our own, and a trainer's."""
 
+import json
 import shutil
 
 import jax
@@ -88,6 +89,26 @@ def test_damaged_and_newer_checkpoints(saved):
     write_json(saved / "pagejax.json", {"format_version": 2})
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         open_model(saved)
+
+
+def test_changed_bytes_in_any_file_of_the_weights_are_found(saved):
+    paths = [path for path in (saved / "params").rglob("*") if path.parent.name == "d"]
+    for path in [*paths, saved / "params" / "_METADATA"]:
+        original = path.read_bytes()
+        middle = len(original) // 2
+        path.write_bytes(original[:middle] + bytes([original[middle] ^ 1]) + original[middle + 1 :])
+        with pytest.raises(ValueError, match=f"{path.name} does not match its checksum"):
+            open_model(saved)
+        path.write_bytes(original)
+    assert paths and json.loads((saved / "pagejax.json").read_text())["format_version"] == 1
+
+
+def test_side_files_are_copied_and_may_be_edited(folder, tmp_path):
+    (folder / "tekken.json").write_text("{}")
+    save_checkpoint(open_model(folder), load_model(folder).params, tmp_path / "saved")
+    assert (tmp_path / "saved" / "tekken.json").read_text() == "{}"
+    write_json(tmp_path / "saved" / "generation_config.json", {"eos_token_id": 5})
+    assert open_model(tmp_path / "saved").eos_token_ids == (5,)
 
 
 def trainer_saves(model):

@@ -1,0 +1,52 @@
+"""The text decoder of Gemma 3: a Gemma 2 with norms on Q and K, and a rope of its own in the local layers."""
+
+from dataclasses import replace
+
+from pagejax.models.config import DecoderConfig, Fields
+from pagejax.models.families.gemma2 import GEMMA2, gemma_decoder
+from pagejax.models.families.shared import LAYER_TYPES, Family
+from pagejax.models.layers.rope import read_rope
+
+
+def describe(fields: Fields) -> DecoderConfig:
+    fields = _text_fields(fields).with_defaults(
+        vocab_size=262208,
+        max_position_embeddings=131072,
+        rope_theta=1e6,
+        rope_local_base_freq=1e4,
+        sliding_window=4096,
+        sliding_window_pattern=6,
+    )
+    fields.require("attn_logit_softcapping", None)
+    fields.size("sliding_window")  # below, it is what marks a local layer
+    ropes = Fields(fields.section("rope_parameters"))
+    if ropes.values.keys() - set(LAYER_TYPES):
+        raise fields.invalid("rope_parameters", f"one entry for each of {' and '.join(LAYER_TYPES)}")
+    full = {**ropes.section("full_attention"), **fields.section("rope_scaling")}
+    local = {"rope_theta": fields.get("rope_local_base_freq"), **ropes.section("sliding_attention")}
+    config = gemma_decoder(
+        fields.with_values(rope_scaling=None, rope_parameters=full),
+        full_attention_every=fields.size("sliding_window_pattern"),
+    )
+    if full.get("rope_type", full.get("type")) == "linear":  # Gemma 3 states the context after that scaling
+        config = replace(config, max_model_len=fields.size("max_position_embeddings"))
+    local_rope, _ = read_rope(local, config.head_dim, config.max_model_len)
+    layers = [replace(layer, rope=local_rope) if layer.sliding_window else layer for layer in config.layers]
+    return replace(config, layers=tuple(layers), qk_norm=True)
+
+
+def _text_fields(fields: Fields) -> Fields:
+    """Beside a vision tower they are nested, and either level may untie the head."""
+    if not (nested := fields.section("text_config")):
+        return fields
+    is_tied = fields.with_defaults(tie_word_embeddings=True).flag("tie_word_embeddings")
+    return Fields(nested) if is_tied else Fields(nested).with_values(tie_word_embeddings=False)
+
+
+GEMMA3 = Family(
+    architecture="Gemma3ForCausalLM",
+    model_type="gemma3_text",
+    describe=describe,
+    tensor_names=replace(GEMMA2.tensor_names, unused=r"^(vision_tower|multi_modal_projector)\."),
+)
+GEMMA3_WITH_VISION = replace(GEMMA3, architecture="Gemma3ForConditionalGeneration", model_type="gemma3")

@@ -1,0 +1,81 @@
+"""A lazy tensor on disk, of which a device reads only its own shard."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+Index = tuple[slice, ...]  # one slice with explicit bounds for each dimension
+_COMPARED_AT_ONCE = 2**22  # elements
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    """A tensor on disk, or a view of some. Nothing is read before `read`."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it: "BF16"
+    read: Callable[[Index], np.ndarray]
+
+    def transposed(self) -> "StoredTensor":
+        """With its last two axes swapped, if it has two."""
+        if len(self.shape) < 2:
+            return self
+
+        def read(index: Index) -> np.ndarray:
+            return self.read((*index[:-2], index[-1], index[-2])).swapaxes(-1, -2)
+
+        return StoredTensor((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, read)
+
+    def part(self, number: int, parts: int, axis: int) -> "StoredTensor":
+        """One of several equal parts along an axis."""
+        size = self.shape[axis] // parts
+
+        def read(index: Index) -> np.ndarray:
+            shifted = slice(index[axis].start + number * size, index[axis].stop + number * size)
+            return self.read((*index[:axis], shifted, *index[axis + 1 :]))
+
+        return StoredTensor((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.dtype, read)
+
+    @staticmethod
+    def stack(tensors: Sequence["StoredTensor"]) -> "StoredTensor":
+        def read(index: Index) -> np.ndarray:
+            return np.stack([tensor.read(index[1:]) for tensor in tensors[index[0]]])
+
+        return StoredTensor((len(tensors), *tensors[0].shape), tensors[0].dtype, read)
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Compares every element, a few rows at a time."""
+        if self.shape != other.shape:
+            return False
+        blocks: list[Index] = [()]
+        if self.shape:
+            rows, *rest = self.shape
+            step = max(_COMPARED_AT_ONCE // max(math.prod(rest), 1), 1)
+            whole = [slice(0, size) for size in rest]
+            blocks = [(slice(row, min(row + step, rows)), *whole) for row in range(0, rows, step)]
+        # As float32, which is the most that is ever loaded.
+        pairs = ([tensor.read(block).astype(np.float32) for tensor in (self, other)] for block in blocks)
+        return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
+
+    def load(self, target: jax.ShapeDtypeStruct) -> jax.Array:
+        """Reads the shards of this process's devices, each once however many devices share it."""
+        devices_of_shard: dict[tuple[tuple[int, int], ...], list[jax.Device]] = {}
+        for device, index in target.sharding.addressable_devices_indices_map(self.shape).items():
+            bounds = tuple(part.indices(size)[:2] for part, size in zip(index, self.shape, strict=True))
+            devices_of_shard.setdefault(bounds, []).append(device)
+        shards = []
+        for bounds, devices in devices_of_shard.items():
+            values = self.read(tuple(slice(*pair) for pair in bounds))
+            values = np.asarray(values, dtype=target.dtype, order="C")
+            shards += [jax.device_put(values, device) for device in devices]
+        # Waiting keeps the host from reading far ahead of the transfers.
+        jax.block_until_ready(shards)
+        return jax.make_array_from_single_device_arrays(
+            self.shape, target.sharding, shards, dtype=target.dtype
+        )
+
+
+Tensors = dict[str, StoredTensor]

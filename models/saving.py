@@ -1,0 +1,114 @@
+"""Saving a model as one self-contained Orbax folder."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pagejax.models.causal_lm import Params
+from pagejax.models.loading import staging
+from pagejax.models.loading.hub import TOKENIZER_FILES, find_folder
+from pagejax.models.loading.manifest import MANIFEST, write_manifest
+from pagejax.models.loading.orbax_files import write_params
+from pagejax.models.loading.settings import GENERATION_FILE
+from pagejax.models.source import ModelSource
+
+_PARAMS = "params"
+
+
+def save_checkpoint(
+    source: ModelSource,
+    params: Params,
+    directory: str | os.PathLike[str],
+    overwrite: bool = False,
+    *,
+    tokenizer: str | None = None,
+) -> None:
+    """Writes weights, config and tokenizer as one folder that `open_model` and `LLM` load on any mesh.
+
+    The folder appears whole or not at all. Every process that holds a part of `params` must call this, with a
+    directory that they share. `overwrite` replaces an earlier checkpoint of this kind, and nothing else.
+    `tokenizer` is a folder or hub id to take in place of the model's own.
+    """
+    target = target_folder(directory)
+    source._module.with_params(params)  # refuses a tree that could not be loaded again
+    tokenizer_folder = find_folder(tokenizer)[0] if tokenizer else source.folder
+    token = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(4), np.uint8))
+    work = staging.work_folder(target, np.asarray(token, np.uint8).tobytes())
+
+    def begin() -> None:
+        prepare_target(target, overwrite)
+        cleanup.enter_context(staging.claimed(work, target))
+
+    def finish() -> None:
+        _write_side_files(source, tokenizer_folder, params, work / "new")
+        write_manifest(work / "new", work / "new" / _PARAMS)
+        _refuse_existing(target, overwrite)
+        staging.commit(work, target)
+        cleanup.close()
+
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _in_first_process(begin, target)
+            write_params(work / "new" / _PARAMS, params)
+            _in_first_process(finish, target)
+    except OSError as error:
+        raise ValueError(f"Cannot write the checkpoint {target}: {error}.") from error
+
+
+def target_folder(directory: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(directory):
+        raise ValueError(f"Cannot save to {directory}: give a local or mounted folder.")
+    return Path(directory).expanduser().resolve()
+
+
+def prepare_target(target: Path, overwrite: bool) -> None:
+    """Clears what dead saves left, and refuses a target that could only fail after the costly work."""
+    staging.clear_abandoned(target.parent)
+    _refuse_existing(target, overwrite)
+    if os.path.ismount(target):
+        raise ValueError(f"{target} is a mount point, which cannot be replaced. Choose a folder inside it.")
+    try:
+        with tempfile.TemporaryFile(dir=next(parent for parent in target.parents if parent.exists())):
+            pass
+    except OSError as error:
+        raise ValueError(f"Cannot write the checkpoint {target}: {error.strerror}.") from error
+
+
+def _refuse_existing(target: Path, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target / MANIFEST).exists():
+        raise ValueError(f"{target} exists and is no pagejax checkpoint, so it stays. Choose another folder.")
+    if not overwrite:
+        raise ValueError(f"{target} already holds a checkpoint. Choose another folder, or set overwrite.")
+
+
+def _in_first_process(step: Callable[[], None], target: Path) -> None:
+    """The other processes wait for it, and fail if it does."""
+    failure: Exception | None = None
+    if jax.process_index() == 0:
+        try:
+            step()
+        except (OSError, ValueError) as error:
+            failure = error
+    if multihost_utils.broadcast_one_to_all(np.int32(failure is not None)):
+        raise failure or ValueError(f"Cannot write the checkpoint {target}. Process 0 names the cause.")
+
+
+def _write_side_files(source: ModelSource, tokenizer_folder: Path, params: Params, folder: Path) -> None:
+    for origin, patterns in ((tokenizer_folder, TOKENIZER_FILES), (source.folder, [GENERATION_FILE])):
+        for path in (path for pattern in patterns for path in origin.glob(pattern)):
+            copy = folder / path.relative_to(origin)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    config = {name: value for name, value in source.config.items() if name != "torch_dtype"}
+    config["dtype"] = max(jax.tree.leaves(params), key=np.size).dtype.name
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
