@@ -13,12 +13,10 @@ from pagejax.models.loading.safetensors_files import ENTRY_FILES, weight_files
 from pagejax.models.loading.settings import GENERATION_FILE
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_OTHER_VOCABULARIES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt")
 _TOKENIZER_NAMES = (
     "tokenizer.json",
-    "tokenizer.model",
-    "tekken.json",
-    "vocab.json",
-    "merges.txt",
+    *_OTHER_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -98,7 +96,15 @@ class _Snapshot:
         ]
 
     def lacking_side_files(self) -> list[str]:
-        return self.lacking(*fnmatch.filter(self._published or (), _NAMED_TEMPLATES), *_OPTIONAL_FILES)
+        """Apart from those that a cached file makes needless."""
+        needless = list(_OTHER_VOCABULARIES) if (self.folder / "tokenizer.json").exists() else []
+        settings = self.folder / "tokenizer_config.json"
+        if (self.folder / "chat_template.jinja").exists() or (
+            settings.exists() and b'"chat_template"' in settings.read_bytes()
+        ):
+            needless.append("chat_template.json")
+        names = (*fnmatch.filter(self._published or (), _NAMED_TEMPLATES), *_OPTIONAL_FILES)
+        return self.lacking(*(name for name in names if name not in needless))
 
     def fetch_side_files(self) -> None:
         import huggingface_hub

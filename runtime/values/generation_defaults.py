@@ -44,7 +44,7 @@ _logger = logging.getLogger(__name__)
 
 def defaults_from_generation_config(config: Mapping[str, Any], max_model_len: int) -> dict[str, Any]:
     """The `SamplingParams` keywords that the file sets. A bad or unsupported field is refused by name."""
-    given = {
+    given: dict[str, Any] = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in config.items()
         if value is not None

@@ -32,6 +32,7 @@ def test_the_config_that_transformers_writes_today_means_the_same(case, case_fol
     assert (new.dtype, new.eos_token_ids) == (old.dtype, old.eos_token_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_real_weights(name):
     record = json.loads((FIXTURES / f"{name}_greedy.json").read_text())[1]

@@ -86,6 +86,16 @@ def test_a_partial_download_is_named_offline_and_completed_online(hub, folder, n
     assert (open_model(MODEL).folder / name).read_bytes() == (folder / name).read_bytes()
 
 
+def test_a_cache_without_the_spare_vocabularies_is_complete(hub, folder):
+    (folder / "tokenizer.model").write_text("spare")
+    hub.is_mirror = False
+    hub.publish(folder)
+    huggingface_hub.HfApi().snapshot_download(MODEL, ignore_patterns="*.model")
+    hub.requests.clear()
+    open_model(MODEL)
+    assert hub.requests == []
+
+
 def test_a_file_of_which_nothing_is_known_is_named_and_asked_for_again(hub, folder, caplog):
     hub.publish(folder)
     hub.statuses[TEMPLATE] = 403
