@@ -65,37 +65,41 @@ def text_parts(content: object) -> list[str]:
 def _turn(field: str, message: Json, as_parts: bool) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"{field} must be {{'role': ..., 'content': ...}}.", field)
-    turn = {"role": None, "content": []} | _without_nulls(message)
-    role, content = message["role"], turn["content"]
-    if role == "assistant" and not content:
-        content = turn.get("refusal") or content
+    given = _without_nulls(message)
+    role, content, calls = given["role"], given.get("content", []), given.get("tool_calls", ())
+    if not isinstance(calls, list | tuple):
+        raise InvalidRequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
+    if role == "assistant" and "refusal" in given:
+        content = content or given["refusal"] or content
+    reasoning = given.get("reasoning", given.get("reasoning_content")) if role == "assistant" else None
+    known = {
+        "role": role,
+        "content": _content(f"{field}.content", role, content, as_parts),
+        "tool_calls": [_call(call) for call in calls] or None,  # templates ask whether the key is there
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_call_id": None if role in _SPEAKERS else given.get("tool_call_id"),
+        "name": given.get("name"),
+        "refusal": None,
+    }
+    return _without_nulls(known) | {key: value for key, value in given.items() if key not in known}
+
+
+def _content(field: str, role: str, content: object, as_parts: bool) -> object:
     try:
         texts = text_parts(content)
     except ValueError as error:
         if role in _SPEAKERS or _has_media(content):
-            raise InvalidRequestError(f"{field}.content is invalid: {error}.", f"{field}.content") from None
-    else:
-        wraps = as_parts and role != "tool"  # even those templates take a tool's result as a string
-        turn["content"] = [{"type": "text", "text": text} for text in texts] if wraps else _joined(texts)
-
-    reasoning = [turn.pop(key) for key in ("reasoning", "reasoning_content") if key in turn]
-    if reasoning and role == "assistant":
-        turn["reasoning"] = turn["reasoning_content"] = reasoning[0]
-    if role != "tool" and role in _SPEAKERS:
-        turn.pop("tool_call_id", None)
-    # Templates ask whether the key is there, so an empty list must go.
-    if calls := turn.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise InvalidRequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
-        turn["tool_calls"] = [_call(call) for call in calls]
-    return turn
+            raise InvalidRequestError(f"{field} is invalid: {error}.", field) from None
+        return content
+    if as_parts and role != "tool":  # even those templates take a tool's result as a string
+        return [{"type": "text", "text": text} for text in texts]
+    return _joined(texts)
 
 
 def _has_media(content: object) -> bool:
-    kinds = (
-        [part.get("type") for part in content if isinstance(part, Mapping)] if type(content) is list else []
-    )
-    return any(re.search("image|audio|video|^file$", str(kind)) for kind in kinds)
+    parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list) else []
+    return any(re.search("image|audio|video|^file$", str(part.get("type"))) for part in parts)
 
 
 def _call(call: Any) -> Any:

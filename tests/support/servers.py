@@ -1,4 +1,6 @@
 import json
+import select
+import shutil
 
 import numpy as np
 import openai
@@ -6,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.server_process import ServerProcess
-from tests.support.tiny import EOS_TOKEN_ID, write_json, write_tiny_checkpoint
+from tests.support.tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, write_json, write_tiny_checkpoint
 
 API_KEY = "test-key"
 AUTH = {"Authorization": f"Bearer {API_KEY}"}
@@ -14,14 +16,20 @@ MAX_MODEL_LEN = 32768
 NAN_TOKEN_ID = 256  # <|endoftext|>
 DEFAULT_TOP_K = 5
 NUM_SLOTS = 4  # over both ranks
-ENGINE_FLAGS = (
-    "--data_parallel_size=2",
-    "--max_num_seqs=2",
-    "--max_num_batched_tokens=16",
-    "--num_pages=2048",
-)
+ENGINE_OPTIONS = {"data_parallel_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 16, "num_pages": 2048}
+ENGINE_FLAGS = tuple(f"--{name}={value}" for name, value in ENGINE_OPTIONS.items())
 ENDLESS = {"prompt": "Go on", "max_tokens": MAX_MODEL_LEN - 100, "ignore_eos": True, "temperature": 0}
 ENDLESS["logit_bias"] = {"97": 100}
+# With this as its last turn, a conversation's prompt is all that the template was given.
+SHOW = {"role": "user", "content": "", "name": "show"}
+_TEMPLATE = (
+    "{% if messages[-1].name == 'show' %}{{ [messages[:-1], tools] | tojson }}"
+    "{% else %}" + CHAT_TEMPLATE + "{% endif %}"
+)
+
+
+def change_json(path, **fields):
+    write_json(path, json.loads(path.read_text()) | fields)
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +38,7 @@ def checkpoint(tmp_path_factory):
         tmp_path_factory.mktemp("tiny"), num_hidden_layers=1, max_position_embeddings=MAX_MODEL_LEN
     )
     write_json(folder / "generation_config.json", {"eos_token_id": EOS_TOKEN_ID, "top_k": DEFAULT_TOP_K})
+    change_json(folder / "tokenizer_config.json", chat_template=_TEMPLATE)
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][NAN_TOKEN_ID] = np.nan
     tensors["lm_head.weight"][NAN_TOKEN_ID] = 0  # never among the likeliest
@@ -38,12 +47,16 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start_server(checkpoint, compilation_cache):
+def start_server(checkpoint, compilation_cache, tmp_path_factory):
     """All servers have the same shapes, so only the first one compiles."""
 
-    def start(*flags, env=None, **options):
+    def start(*flags, env=None, generation_config=None, **options):
+        folder = checkpoint
+        if generation_config:
+            folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("tiny"), dirs_exist_ok=True)
+            change_json(folder / "generation_config.json", **generation_config)
         variables = {"JAX_COMPILATION_CACHE_DIR": str(compilation_cache), "JAX_LOG_COMPILES": "1"}
-        return ServerProcess(str(checkpoint), *ENGINE_FLAGS, *flags, env=variables | (env or {}), **options)
+        return ServerProcess(str(folder), *ENGINE_FLAGS, *flags, env=variables | (env or {}), **options)
 
     return start
 
@@ -88,3 +101,12 @@ def read(connection):
 
 def call(server, path, body=None, headers=AUTH):
     return read(server.send(path, body, headers))
+
+
+def rendered(server, messages, **fields):
+    tokens = call(server, "/tokenize", {"messages": messages, **fields}).json["tokens"]
+    return call(server, "/detokenize", {"tokens": tokens}).json["prompt"]
+
+
+def has_answered(connection):
+    return bool(select.select([connection.sock], [], [], 0)[0])

@@ -2,6 +2,7 @@ import collections
 import copy
 import json
 import random
+import re
 
 import pytest
 
@@ -99,6 +100,13 @@ BAD_FIELDS = [
     (CHAT, {"tools": tool(name='a"b')}, "tools[0].function.name"),
     (CHAT, {"tools": tool(parameters={"properties": 1}), "tool_choice": "required"}, "tools"),
     (CHAT, {"tools": tool(parameters={"type": "string"}, strict=True)}, "tools"),
+    (CHAT, {"tools": tool(parameters={"const": float("nan")})}, "tools[0].function.parameters"),
+    (CHAT, {"tools": TOOLS, "structured_outputs": {"regex": "a"}}, "structured_outputs"),
+    (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "user", "content": "", "name": "\ud800"}]}, "messages[0].name"),
+    (CHAT, {"chat_template_kwargs": {"a": ["\ud800"]}}, "chat_template_kwargs"),
+    (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "continue_final_message"),
+    (COMPLETIONS, {"stop": ["\ud800"]}, "stop[0]"),
     ("/tokenize", {"prompt": "Hi"}, "prompt"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
 ]
@@ -124,6 +132,38 @@ def test_a_bad_field_is_named(server, path, fields, param):
 )
 def test_a_body_that_is_no_json_object(server, data):
     assert check_error(call(server, COMPLETIONS, data))["message"].startswith("The body")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_body_as_windows_tools_save_it(server, encoding):
+    text = json.dumps({"prompt": "é 🎉"}, ensure_ascii=False, indent=1).replace("\n", "\r\n")
+    assert call(server, "/tokenize", text.encode(encoding)).json["tokens"] == list("é 🎉".encode())
+
+
+@pytest.mark.parametrize("key", ["cat", "1.5", "-1", "", "9" * 30])
+def test_a_logit_bias_key_that_is_no_token_id_is_named(server, key):
+    body = VALID[COMPLETIONS] | {"logit_bias": {"1": 1, key: 1}}
+    assert f"key {key!r}" in check_error(call(server, COMPLETIONS, body))["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (COMPLETIONS, {"prompt": "!" * 4_000_000}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", "!" * 4_000_000], "add_special_tokens": False}, "prompt"),
+        (COMPLETIONS, {"prompt": [1] * (MAX_MODEL_LEN + 1)}, "prompt"),
+        (COMPLETIONS, {"max_tokens": MAX_MODEL_LEN, "stream": True}, "max_tokens"),
+        (CHAT, {"messages": [{"role": "user", "content": "!" * 4_000_000}]}, "messages"),
+        (CHAT, {"max_completion_tokens": MAX_MODEL_LEN}, "max_completion_tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_too_long_a_request_gets_the_words_that_clients_look_for(server, path, fields, param):
+    error = check_error(call(server, path, VALID[path] | fields))
+    assert error["message"].startswith(f"This model's maximum context length is {MAX_MODEL_LEN} tokens")
+    assert error["param"] == param
+    counts = [int(count) for count in re.findall(r"\d+", error["message"])]
+    assert max(counts) < 4 * MAX_MODEL_LEN  # of a huge text, only the start was tokenised
 
 
 def test_other_statuses(server):
@@ -188,9 +228,10 @@ def mutate(rng, body, fields):
         ("/detokenize", DetokenizeRequest, {}, 100),
     ],
 )
-def test_fuzzing_never_gets_a_5xx(server, path, schema, extra, rounds):
-    rng, statuses = random.Random(0), collections.Counter()
-    for _ in range(rounds):
+@pytest.mark.parametrize(("seed", "share"), [(0, 0.2), pytest.param(1, 3, marks=pytest.mark.slow)])
+def test_fuzzing_never_gets_a_5xx(server, path, schema, extra, rounds, seed, share):
+    rng, statuses = random.Random(seed), collections.Counter()
+    for _ in range(max(100, int(rounds * share))):
         body = copy.deepcopy(VALID[path] | extra)
         for _ in range(rng.randint(1, 2)):
             mutate(rng, body, list(schema.model_fields))

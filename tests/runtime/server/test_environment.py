@@ -52,6 +52,8 @@ def test_a_guard_that_cannot_be_honoured_is_named(given, named):
 def test_vllms_limits_only_lower_ours():
     assert options(VLLM_MAX_N_SEQUENCES="16384", VLLM_SERVER_DEV_MODE="1", VLLM_HOST_IP="::1") == options()
     assert options(VLLM_HTTP_MAX_REQUEST_BODY_SIZE="1000").max_request_bytes == 1000
+    assert options(VLLM_MAX_N_SEQUENCES="4").max_n == 4
+    assert options(VLLM_HTTP_MAX_REQUEST_BODY_SIZE="0", VLLM_MAX_TOKENIZE_TOKENS="-1") == options()
 
 
 def test_a_bad_key_stops_the_start_before_the_port_opens():

@@ -1,25 +1,17 @@
-import json
-import select
 import signal
 import socket
 import subprocess
 import sys
 import time
 
-import openai
 import pytest
 
 from benchmarks.server_process import child_environment, wait_for
-from tests.runtime.server.openai.test_chat import HELLO, TOOLS, Weather
-from tests.support.servers import AUTH, ENDLESS, NUM_SLOTS, call, connect, read
-from tests.support.tiny import write_json, write_tiny_checkpoint
+from tests.runtime.server.openai.test_chat import HELLO
+from tests.support.servers import AUTH, ENDLESS, NUM_SLOTS, call, has_answered, read
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "Hi", "max_tokens": 4, "temperature": 0}
-
-
-def has_answered(connection):
-    return bool(select.select([connection.sock], [], [], 0)[0])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -46,6 +38,7 @@ def test_a_disconnect_before_the_prompt_is_scored_is_no_server_error(server):
     server.wait_for_load()
 
 
+@pytest.mark.slow
 def test_a_slow_reader_holds_up_nobody_and_misses_nothing(server):
     # Its answer is several times what the sockets can hold.
     body = ENDLESS | {"max_tokens": 250, "n": 4, "logprobs": True, "top_logprobs": 20, "messages": HELLO}
@@ -59,6 +52,7 @@ def test_a_slow_reader_holds_up_nobody_and_misses_nothing(server):
     assert sum(len(part["logprobs"]["content"]) for part in parts) == 250
 
 
+@pytest.mark.slow
 def test_a_huge_prompt_holds_up_nobody(server):
     huge = [server.send("/tokenize", {"prompt": "ab cd " * 200_000}, AUTH) for _ in range(3)]
     assert call(server, COMPLETIONS, SHORT).status == 200
@@ -67,16 +61,18 @@ def test_a_huge_prompt_holds_up_nobody(server):
 
 
 def test_an_urgent_request_gets_its_first_token_within_three_steps(server):
+    before = server.metrics()
     background = [server.send(COMPLETIONS, ENDLESS | {"priority": 3}, AUTH) for _ in range(NUM_SLOTS + 2)]
     server.wait_for_load(running=NUM_SLOTS, waiting=2)
     for _ in range(10):
         assert call(server, COMPLETIONS, SHORT | {"priority": -3}).status == 200
-    metric = server.metrics()
     for connection in background:
         connection.close()
-    assert metric("time_to_first_token_steps_bucket", priority="-3", le="3.0") == 10
     server.wait_for_load()
-    assert server.metrics()("num_preemptions_total") > 0
+    after = server.metrics()
+    quick = {"name": "time_to_first_token_steps_bucket", "priority": "-3", "le": "3.0"}
+    assert after(**quick) - before(**quick) == 10
+    assert after("num_preemptions_total") > before("num_preemptions_total")
 
 
 def test_the_log_has_throughput_and_no_prompts(server):
@@ -99,69 +95,21 @@ def test_the_server_leaves_importing_jax_to_the_engine():
     assert subprocess.run([sys.executable, "-c", code], env=child_environment()).returncode == 0
 
 
-class TestSecondServer:
-    """Its tests run in order: the last one shuts it down."""
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def second(cls, server, start_server):
-        second = start_server("--max_waiting_requests=2", "--tool_call_parser=llama3_json")
-        second.statuses_while_loading = [
-            call(second, "/health").status,
-            call(second, COMPLETIONS, SHORT).status,
-        ]
-        with second:
-            yield second
-
-    def test_it_was_not_healthy_while_loading(self, second):
-        assert second.statuses_while_loading == [503, 503]
-        assert call(second, "/health").status == 200
-
-    def test_it_compiled_nothing_anew(self, second):
-        assert second.log.count("Compiling jit") == second.log.count("compilation cache hit") > 10
-
-    def test_llama_tool_calls(self, second, checkpoint):
-        choice = {"type": "function", "function": {"name": "weather"}}
-        with connect(second) as client:
-            answer = client.chat.completions.create(
-                model=str(checkpoint), messages=HELLO, tools=TOOLS, tool_choice=choice, logprobs=True
-            ).choices[0]
-        assert '"parameters"' in b"".join(bytes(entry.bytes) for entry in answer.logprobs.content).decode()
-        assert Weather.model_validate_json(answer.message.tool_calls[0].function.arguments)
-
-    def test_a_full_queue_turns_the_least_urgent_away(self, second):
-        def send(priority, body=SHORT):
-            return second.send(COMPLETIONS, body | {"priority": priority, "stream": True})
-
-        running = []
-        for count in range(1, NUM_SLOTS + 1):
-            running.append(send(-9, ENDLESS))
-            second.wait_for_load(running=count)
-        least_urgent, kept = send(5), send(1)
-        second.wait_for_load(running=NUM_SLOTS, waiting=2)
-
-        refused = read(send(5))
-        assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
-        assert not has_answered(least_urgent)
-        urgent = send(0)
-        assert read(least_urgent).json["error"]["type"] == "rate_limit_error"
-        for connection in running:
-            connection.close()
-        for connection in (urgent, kept):
-            assert read(connection).events[-1]["choices"][0]["finish_reason"] == "length"
-
-    def test_sigterm_drains_and_exits_0(self, second):
-        connection = second.send(COMPLETIONS, ENDLESS | {"max_tokens": 1000})
-        second.wait_for_load(running=1)
-        second.process.send_signal(signal.SIGTERM)
+@pytest.mark.slow
+def test_sigterm_drains_and_exits_0(start_server):
+    with start_server() as own:
+        connection = own.send(COMPLETIONS, ENDLESS | {"max_tokens": 1000})
+        own.wait_for_load(running=1)
+        own.process.send_signal(signal.SIGTERM)
         assert not has_answered(connection)
         assert read(connection).json["usage"]["completion_tokens"] == 1000
-        assert second.process.wait(60) == 0
-        assert "Traceback" not in second.log
+        assert own.process.wait(60) == 0
+        assert "Traceback" not in own.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("timeout", "num_signals"), [(1, 1), (600, 2)])
-def test_draining_ends_with_its_timeout_or_a_second_signal(server, start_server, timeout, num_signals):
+def test_draining_ends_with_its_timeout_or_a_second_signal(start_server, timeout, num_signals):
     with start_server(f"--shutdown_timeout_seconds={timeout}") as own:
         connection = own.send(COMPLETIONS, ENDLESS | {"n": 16})
         own.wait_for_load(running=NUM_SLOTS, waiting=16 - NUM_SLOTS)
@@ -189,50 +137,14 @@ main()
 """
 
 
-class TestThirdServer:
-    """Its tests run in order: the last one breaks it."""
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def third(cls, server, start_server, tmp_path_factory):
-        folder = write_tiny_checkpoint(tmp_path_factory.mktemp("other_template"))
-        settings = json.loads((folder / "tokenizer_config.json").read_text())
-        template = "{{ greeting }} {{ messages[0].content }}{% if change %}{{ messages.pop() }}{% endif %}"
-        write_json(folder / "tokenizer_config.json", settings | {"chat_template": template})
-        flags = (f"--tokenizer={folder}", "--served_model_name=plain", "--scheduling_policy=deadline")
-        with start_server(*flags, entry=("-c", FAULTY), env={"FAULT": str(folder / "fault")}) as third:
-            third.fault = folder / "fault"
-            yield third
-
-    def test_a_template_without_tools_is_refused_by_name(self, third):
-        with connect(third) as client, pytest.raises(openai.BadRequestError, match="plain takes no tools"):
-            client.chat.completions.create(model="plain", messages=HELLO, tools=TOOLS)
-
-    def test_the_template_gets_its_kwargs_and_runs_in_a_sandbox(self, third):
-        body = {"messages": HELLO, "max_tokens": 1, "return_token_ids": True}
-        answer = call(third, "/v1/chat/completions", body | {"chat_template_kwargs": {"greeting": "Ahoy"}})
-        assert call(third, "/detokenize", {"tokens": answer.json["prompt_token_ids"]}).json["prompt"] == (
-            "Ahoy Hello"
-        )
-        refused = call(third, "/v1/chat/completions", body | {"chat_template_kwargs": {"change": True}})
-        assert refused.status == 400 and "unsafe" in refused.json["error"]["message"]
-
-    def test_a_near_deadline_overtakes(self, third):
-        background = third.send(COMPLETIONS, ENDLESS | {"n": NUM_SLOTS, "deadline": 1000})
-        third.wait_for_load(running=NUM_SLOTS)
-        later = third.send(COMPLETIONS, SHORT | {"deadline": 2000})
-        third.wait_for_load(running=NUM_SLOTS, waiting=1)
-        assert call(third, COMPLETIONS, SHORT | {"deadline": 1}).status == 200
-        assert not has_answered(later)
-        background.close()
-        assert read(later).status == 200
-
-    def test_a_failed_step_fails_its_requests_and_health(self, third):
-        plain, streamed = (third.send(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (False, True))
-        third.wait_for_load(running=2)
+@pytest.mark.slow
+def test_a_failed_step_fails_its_requests_and_health(start_server, tmp_path):
+    with start_server(entry=("-c", FAULTY), env={"FAULT": str(tmp_path / "fault")}) as own:
+        plain, streamed = (own.send(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (False, True))
+        own.wait_for_load(running=2)
         wait_for(lambda: has_answered(streamed))
-        third.fault.touch()
+        (tmp_path / "fault").touch()
         assert read(plain).status == 503
         assert read(streamed).events[-1]["error"]["code"] == 503
-        assert call(third, "/health").status == call(third, COMPLETIONS, SHORT).status == 503
-        assert "The device is gone." in third.log
+        assert call(own, "/health").status == call(own, COMPLETIONS, SHORT).status == 503
+        assert "The device is gone." in own.log

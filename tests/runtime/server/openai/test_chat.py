@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.servers import call
+from tests.support.servers import call, rendered
 from tests.support.tiny import EOS_TOKEN_ID
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -38,11 +38,6 @@ def chat(client):
         return client.chat.completions.create(model="tiny", messages=messages, stream=stream, extra_body=body)
 
     return chat
-
-
-def rendered(server, messages, **fields):
-    tokens = call(server, "/tokenize", {"messages": messages, **fields}).json["tokens"]
-    return call(server, "/detokenize", {"tokens": tokens}).json["prompt"]
 
 
 def test_chat_is_a_completion_of_the_template(server, chat):
@@ -177,3 +172,37 @@ def test_a_malformed_call_may_come_back_as_history(server):
     made = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{oops"}}]}
     body = {"messages": [*HELLO, made, {"role": "tool", "content": "Try again."}], "max_tokens": 1}
     assert call(server, "/v1/chat/completions", body).status == 200
+
+
+class Upload(pydantic.BaseModel, extra="forbid"):
+    """pydantic writes uniqueItems and $defs for it."""
+
+    units: set[Unit] = pydantic.Field(max_length=2)
+
+
+def test_an_answers_schema_is_relaxed_unless_it_is_strict(chat):
+    def answer(tools=None, **strict):
+        schema = {"name": "a", "schema": Upload.model_json_schema(), **strict}
+        response_format = {"type": "json_schema", "json_schema": schema}
+        return chat(response_format=response_format, tools=tools, logit_bias={ord("<"): -100})
+
+    for tools in (None, TOOLS):
+        for relaxed in (answer(tools), answer(tools, strict=False)):
+            assert Upload.model_validate_json(relaxed.choices[0].message.content)
+        with pytest.raises(
+            openai.BadRequestError, match=r"response_format is strict.*uniqueItems"
+        ) as refused:
+            answer(tools, strict=True)
+        assert refused.value.param == "response_format"
+
+
+def test_a_tools_schema_is_relaxed_unless_it_is_strict(chat):
+    def answer(**strict):
+        function = {"name": "upload", "parameters": Upload.model_json_schema(), **strict}
+        tools = [{"type": "function", "function": function}, WEATHER_TOOL]
+        return chat(tools=tools, tool_choice={"type": "function", "function": {"name": "upload"}})
+
+    assert Upload.model_validate_json(answer().choices[0].message.tool_calls[0].function.arguments)
+    with pytest.raises(openai.BadRequestError, match=r"function upload.*uniqueItems") as refused:
+        answer(strict=True)
+    assert refused.value.param == "tools"

@@ -201,12 +201,13 @@ def test_tokenize_and_detokenize(server):
 
 
 def test_the_api_key_guards_all_but_health_and_metrics(server):
+    before = server.metrics()("http_requests_total", status="401")
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é"}):
         for path, body in (("/v1/completions", {"prompt": "Hi"}), ("/v1/models", None), ("/version", None)):
             assert call(server, path, body, headers).json["error"]["code"] == 401
         assert call(server, "/tokenize", {"prompt": "Hi"}, headers).status == 401
     assert call(server, "/health", headers={}).status == 200
-    assert server.metrics()("http_requests_total", status="401") >= 12
+    assert server.metrics()("http_requests_total", status="401") == before + 12
 
 
 def test_metrics_count_by_rank_and_priority(server, complete):
