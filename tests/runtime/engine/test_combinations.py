@@ -83,4 +83,4 @@ def test_a_stop_token_waits_until_the_grammar_is_complete(llm):
     eager = {ord("#"): 100, ord('"'): 50}
     assert answer(eager, json={"type": "string"}) == (json.dumps(""), "stop", ord("#"))
     assert answer(eager, regex="a#b") == ("a#b", "stop", ord("#"))  # where nothing else may come, it is text
-    assert answer(eager, regex="a+") == ("a", "stop", ord("#"))
+    assert answer(eager, regex="7+") == ("7", "stop", ord("#"))
