@@ -1,6 +1,7 @@
 """The closed set of programs that an engine runs, compiled on first use or all at once."""
 
 import concurrent.futures
+import functools
 import os
 import time
 from collections.abc import Callable, Hashable
@@ -120,7 +121,9 @@ def _adjust(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
 
 
 def _truncate(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
-    jitted = jax.jit(per_rank(sampler.truncate, b.target.mesh), out_shardings=b.target.by_rank)
+    # A GPU waits for its memory and its launches, so it compares with 15 edges in a pass instead of one.
+    truncate = functools.partial(sampler.truncate, bits_per_pass=4 if b.target.platform == "gpu" else 1)
+    jitted = jax.jit(per_rank(truncate, b.target.mesh), out_shardings=b.target.by_rank)
     return jitted.lower(*_logits_and_rows(b, num_rows), b.target.on_each_rank((1,), jnp.bool_))
 
 

@@ -70,11 +70,11 @@ def adjust(
     return jnp.where(too_early | forbidden, -jnp.inf, logits), tables._replace(marks=all_marks)
 
 
-def truncate(logits: jax.Array, rows: jax.Array, by_count: jax.Array) -> jax.Array:
+def truncate(logits: jax.Array, rows: jax.Array, by_count: jax.Array, bits_per_pass: int = 1) -> jax.Array:
     """Top-k if `by_count`, else top-p: keeps the likeliest tokens until their weight reaches a target.
 
     It is exact and sorts nothing. Non-negative floats order as their bits do, so it finds the distance
-    below the best logit at which to cut, one bit at a time.
+    below the best logit at which to cut, a few bits in each pass over the vocabulary.
     """
     c = Controls.decode(rows)
     scaled = _scaled(logits, c)
@@ -82,12 +82,18 @@ def truncate(logits: jax.Array, rows: jax.Array, by_count: jax.Array) -> jax.Arr
     weights = jnp.where(by_count, 1.0, jnp.exp(scaled))
     target = jnp.where(by_count, c.top_k, c.top_p * weights.sum(-1))
 
-    def refine(step: jax.Array, cut: jax.Array) -> jax.Array:
-        further = cut | (1 << 30 >> step)
-        weight_before = jnp.where(distances < further[:, None], weights, 0).sum(-1)
-        return jnp.where(weight_before < target, further, cut).astype(jnp.int32)
+    def refine(cut: jax.Array, lowest_bit: jax.Array | int, num_bits: int) -> jax.Array:
+        edges = [cut + (digit << lowest_bit) for digit in range(1, 2**num_bits)]
+        weights_before = _row_sums([jnp.where(distances < edge[:, None], weights, 0) for edge in edges])
+        digit = jnp.sum(jnp.stack(weights_before) < target, axis=0, dtype=jnp.int32)
+        return cut + (digit << lowest_bit)
 
-    cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros(len(logits), jnp.int32))
+    cut = jnp.zeros(len(logits), jnp.int32)
+    if bits_per_pass == 1:
+        cut = jax.lax.fori_loop(0, 31, lambda step, cut: refine(cut, 30 - step, 1), cut)
+    else:  # no loop, whose every turn a GPU would launch from the host
+        for bits_left in range(31, 0, -bits_per_pass):
+            cut = refine(cut, max(bits_left - bits_per_pass, 0), min(bits_left, bits_per_pass))
     applies = jnp.where(by_count, c.top_k > 0, c.top_p < 1)
     # Compared as floats, so that a NaN stays and fails its row.
     is_beyond = -scaled > jax.lax.bitcast_convert_type(cut, jnp.float32)[:, None]
@@ -139,6 +145,14 @@ def _scaled(logits: jax.Array, c: Controls) -> jax.Array:
     temperature = jnp.where(c.temperature > 0, c.temperature, 1)
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
     return jnp.where(scaled < jnp.log(c.min_p)[:, None], -jnp.inf, scaled)
+
+
+def _row_sums(arrays: list[jax.Array]) -> list[jax.Array]:
+    """As one reduction, so that what the arrays are made of is read once."""
+    if len(arrays) == 1:
+        return [arrays[0].sum(-1)]
+    zeros = [jnp.float32(0)] * len(arrays)
+    return list(jax.lax.reduce(arrays, zeros, lambda a, b: list(map(jnp.add, a, b)), [1]))
 
 
 def _blocks(x: jax.Array) -> jax.Array:

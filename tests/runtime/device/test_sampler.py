@@ -1,5 +1,7 @@
 """The sampler's stages against plain NumPy, on a vocabulary that no block size divides."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -11,7 +13,12 @@ from tests.support.engines import log_softmax
 pytestmark = pytest.mark.optimised
 
 VOCAB = 6001
-truncate, draw = jax.jit(sampler.truncate), jax.jit(sampler.draw)
+draw = jax.jit(sampler.draw)
+
+
+@pytest.fixture(scope="module", params=[1, 4], ids="{} bits a pass".format)
+def truncate(request):
+    return jax.jit(functools.partial(sampler.truncate, bits_per_pass=request.param))
 
 
 def random_logits(num_rows):
@@ -27,7 +34,7 @@ def draw_many(logits, count, **controls):
     return np.asarray(draw(np.tile(logits, (count, 1)), encoded, np.zeros(1, np.int32))[0])
 
 
-def test_top_k_keeps_exactly_k():
+def test_top_k_keeps_exactly_k(truncate):
     limits, logits = [1, 2, 50, 3000, VOCAB - 1, 0], random_logits(6)
     kept = np.isfinite(
         truncate(logits, rows(Controls(temperature=0.7, top_k=k) for k in limits), np.array([True]))
@@ -36,7 +43,7 @@ def test_top_k_keeps_exactly_k():
         assert set(np.flatnonzero(kept[row])) == set(np.argsort(-logits[row])[: limit or VOCAB])
 
 
-def test_top_p_keeps_the_shortest_head_that_reaches_p():
+def test_top_p_keeps_the_shortest_head_that_reaches_p(truncate):
     limits, logits = [1e-9, 0.3, 0.5, 0.9, 0.99, 1.0], random_logits(6)
     kept = np.isfinite(
         truncate(logits, rows(Controls(temperature=1.3, top_p=p) for p in limits), np.array([False]))
@@ -67,7 +74,7 @@ def test_draws_follow_the_distribution(controls, expected):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_a_row_without_a_choice_is_flagged_alone(temperature):
+def test_a_row_without_a_choice_is_flagged_alone(truncate, temperature):
     logits = random_logits(4)
     logits[0, 4000], logits[1, 17], logits[2] = np.nan, np.inf, -np.inf
     controls = rows([Controls(temperature=temperature, top_p=0.5)] * 4)
