@@ -8,21 +8,22 @@ from flax import nnx
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, LayerConfig
-from pagejax.models.layers.dense import MLP, Embedding, Linear, Norm, linear, soft_capped
+from pagejax.models.layers.dense import MLP, Embedding, FusedLinear, Linear, Norm, linear, soft_capped
 from pagejax.models.layers.moe import MixtureOfExperts
 from pagejax.models.layers.rope import Rotation, rotate, rotation_at
 from pagejax.models.sharding import MeshLayout
 
 
 class Decoder(CausalLM):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, *, fuse_qkv: bool = False, fuse_mlp: bool = False) -> None:
+        """A fused decoder is the step's own, and its weights are no params tree: see `step_form`."""
         self.config, self.shape = config, config.shape
         table = (config.vocab_size, config.hidden_size)
         self.embed_tokens = Embedding(table, "vocab")
         self.embed_positions = (
             Embedding((config.max_model_len, config.hidden_size), None) if config.learned_positions else None
         )
-        self.layers = nnx.List([Layer(config, layer) for layer in config.layers])
+        self.layers = nnx.List([Layer(config, layer, fuse_qkv, fuse_mlp) for layer in config.layers])
         self.norm = Norm(config.hidden_size, config)
         self.lm_head = None if config.tied_head else Embedding(table, "vocab")
 
@@ -58,26 +59,40 @@ class Decoder(CausalLM):
 class Attention(nnx.Module):
     """The projections around attention."""
 
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, fuse: bool) -> None:
         hidden, self.head_dim = config.hidden_size, config.head_dim
         q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.q_proj = Linear((q_width, hidden), ("heads", None), bias=config.qkv_bias)
-        self.k_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
-        self.v_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
+        self.is_fused = fuse
+        if fuse:
+            self.qkv_proj = FusedLinear((q_width, kv_width, kv_width), hidden, "heads", bias=config.qkv_bias)
+        else:
+            self.q_proj = Linear((q_width, hidden), ("heads", None), bias=config.qkv_bias)
+            self.k_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
+            self.v_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
         self.o_proj = Linear((hidden, q_width), (None, "heads"), bias=config.output_bias)
         self.q_norm = Norm(config.head_dim, config) if config.qk_norm else None
         self.k_norm = Norm(config.head_dim, config) if config.qk_norm else None
+
+    def project(self, x: jax.Array, layout: MeshLayout) -> list[jax.Array]:
+        """Q, K and V, each [tokens, heads, head_dim]."""
+        if self.is_fused:
+            parts = self.qkv_proj.parts(x, layout)
+        else:
+            parts = [each(x, layout) for each in (self.q_proj, self.k_proj, self.v_proj)]
+        return [part.reshape(len(x), -1, self.head_dim) for part in parts]
 
 
 class Layer(nnx.Module):
     """The weights of one layer."""
 
-    def __init__(self, config: DecoderConfig, options: LayerConfig) -> None:
+    def __init__(self, config: DecoderConfig, options: LayerConfig, fuse_qkv: bool, fuse_mlp: bool) -> None:
         self.attn_norm = Norm(config.hidden_size, config)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, fuse_qkv)
         self.attn_output_norm = Norm(config.hidden_size, config) if config.output_norms else None
         self.mlp_norm = Norm(config.hidden_size, config)
-        self.mlp = MixtureOfExperts(config, options.experts) if options.experts else MLP(config)
+        self.mlp = (
+            MixtureOfExperts(config, options.experts, fuse_mlp) if options.experts else MLP(config, fuse_mlp)
+        )
         self.mlp_output_norm = Norm(config.hidden_size, config) if config.output_norms else None
 
 
@@ -86,11 +101,8 @@ class Layer(nnx.Module):
 def _before_attention(
     layer: Layer, x: jax.Array, rotation: Rotation | None, layout: MeshLayout
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    attention, x = layer.self_attn, layer.attn_norm(x)
-    q, k, v = (
-        project(x, layout).reshape(len(x), -1, attention.head_dim)
-        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    attention = layer.self_attn
+    q, k, v = attention.project(layer.attn_norm(x), layout)
     q, k = _maybe(attention.q_norm, q), _maybe(attention.k_norm, k)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)

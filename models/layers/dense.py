@@ -47,6 +47,20 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...]
 
 
+class FusedLinear(Linear):
+    """Several projections of one input as one product. Each shard holds its part of each, end to end."""
+
+    def __init__(self, widths: tuple[int, ...], size_in: int, axis: str, *, bias: bool) -> None:
+        super().__init__((sum(widths), size_in), (axis, None), bias=bias)
+        self.widths, self.axis = widths, axis
+
+    def parts(self, x: jax.Array, layout: MeshLayout) -> list[jax.Array]:
+        num_shards = layout.num_shards(self.axis)
+        by_shard = self(x, layout).reshape(len(x), num_shards, -1)
+        parts = lax.split(by_shard, [width // num_shards for width in self.widths], axis=2)
+        return [part.reshape(len(x), -1) for part in parts]
+
+
 class Embedding(nnx.Module):
     def __init__(self, shape: tuple[int, int], axis: str | None) -> None:
         self.weight = param(shape, (axis, None))
@@ -90,17 +104,26 @@ class Norm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, fuse: bool) -> None:
         hidden, width, bias = config.hidden_size, config.mlp_width, config.mlp_bias
-        self.gate_proj = Linear((width, hidden), ("mlp", None), bias=bias) if config.gated_mlp else None
-        self.up_proj = Linear((width, hidden), ("mlp", None), bias=bias)
+        self.is_fused = fuse and config.gated_mlp
+        if self.is_fused:
+            self.gate_up_proj = FusedLinear((width, width), hidden, "mlp", bias=bias)
+        else:
+            self.gate_proj = Linear((width, hidden), ("mlp", None), bias=bias) if config.gated_mlp else None
+            self.up_proj = Linear((width, hidden), ("mlp", None), bias=bias)
         self.down_proj = Linear((hidden, width), (None, "mlp"), bias=bias)
         self.activation = config.activation
 
     def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
-        activate, up = ACTIVATIONS[self.activation], self.up_proj(x, layout)
-        inner = activate(up) if self.gate_proj is None else activate(self.gate_proj(x, layout)) * up
-        return self.down_proj(inner, layout)
+        activate = ACTIVATIONS[self.activation]
+        if self.is_fused:
+            gate, up = self.gate_up_proj.parts(x, layout)
+        elif self.gate_proj is None:
+            return self.down_proj(activate(self.up_proj(x, layout)), layout)
+        else:
+            up, gate = self.up_proj(x, layout), self.gate_proj(x, layout)
+        return self.down_proj(activate(gate) * up, layout)
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:

@@ -16,38 +16,47 @@ _UP_AXES, _DOWN_AXES = ("experts", None, "expert_mlp"), ("experts", "expert_mlp"
 class ExpertWeights(nnx.Module):
     """All experts' matrices, each [experts, in, out]."""
 
-    def __init__(self, hidden_size: int, experts: Experts) -> None:
-        self.gate_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
-        self.up_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
+    def __init__(self, hidden_size: int, experts: Experts, fuse: bool) -> None:
+        self.is_fused = fuse
+        if fuse:
+            self.gate_up_proj = param((experts.count, hidden_size, 2 * experts.width), _UP_AXES)
+        else:
+            self.gate_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
+            self.up_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
         self.down_proj = param((experts.count, experts.width, hidden_size), _DOWN_AXES)
+
+    @property
+    def gate_and_up(self) -> list[jax.Array]:
+        return [self.gate_up_proj[...]] if self.is_fused else [self.gate_proj[...], self.up_proj[...]]
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, config: DecoderConfig, experts: Experts) -> None:
+    def __init__(self, config: DecoderConfig, experts: Experts, fuse: bool) -> None:
         self.router = Linear((experts.count, config.hidden_size), (None, None))
-        self.experts = ExpertWeights(config.hidden_size, experts)
+        self.experts = ExpertWeights(config.hidden_size, experts, fuse)
         self.per_token, self.normalize = experts.per_token, experts.normalize
         self.activation = config.activation
 
     def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
-        weights = self.experts.gate_proj[...], self.experts.up_proj[...], self.experts.down_proj[...]
+        weights = self.experts.gate_and_up, self.experts.down_proj[...]
         if layout.mesh is None:
             return self._mix(x, *self._route(x, self.router.weight[...], layout), *weights, layout)
         expert_axes = layout.mesh_axes("experts")
 
-        def on_shard(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
+        def on_shard(
+            x: jax.Array, router: jax.Array, gate_and_up: list[jax.Array], down: jax.Array
+        ) -> jax.Array:
             chosen, shares = self._route(x, router, layout)
             if expert_axes:  # each device shows every rank's tokens to its own experts
                 x, chosen, shares = lax.all_gather((x, chosen, shares), "data", tiled=True)
-                chosen -= lax.axis_index(expert_axes) * len(weights[0])
-            gate, up, down = weights
-            y = self._mix(x, chosen, shares, gate, up, down, layout)
+                chosen -= lax.axis_index(expert_axes) * len(down)
+            y = self._mix(x, chosen, shares, gate_and_up, down, layout)
             if expert_axes:
                 y = lax.psum_scatter(y, "data", tiled=True)
             return jnp.asarray(lax.psum(y, "tensor"))
 
         tokens, up, down = layout.spec("tokens", None), layout.spec(*_UP_AXES), layout.spec(*_DOWN_AXES)
-        in_specs = (tokens, layout.spec(None, None), up, up, down)
+        in_specs = (tokens, layout.spec(None, None), up, down)
         sharded = jax.shard_map(
             on_shard, mesh=layout.mesh, in_specs=in_specs, out_specs=tokens, check_vma=False
         )
@@ -63,22 +72,23 @@ class MixtureOfExperts(nnx.Module):
         x: jax.Array,
         chosen: jax.Array,
         shares: jax.Array,
-        gate: jax.Array,
-        up: jax.Array,
+        gate_and_up: list[jax.Array],
         down: jax.Array,
         layout: MeshLayout,
     ) -> jax.Array:
         """What these experts add to each token. A choice outside their range is another device's work."""
-        is_here = (chosen >= 0) & (chosen < len(gate))
-        groups = jnp.where(is_here, chosen, len(gate)).ravel()
+        is_here = (chosen >= 0) & (chosen < len(down))
+        groups = jnp.where(is_here, chosen, len(down)).ravel()
         order = jnp.argsort(groups)
-        sizes = (groups == jnp.arange(len(gate))[:, None]).sum(axis=1, dtype=jnp.int32)
+        sizes = (groups == jnp.arange(len(down))[:, None]).sum(axis=1, dtype=jnp.int32)
 
         def multiply(rows: jax.Array, weights: jax.Array) -> jax.Array:
             return grouped_matmul(rows, weights, sizes, layout.platform)
 
         rows = x[order // self.per_token]
-        rows = multiply(ACTIVATIONS[self.activation](multiply(rows, gate)) * multiply(rows, up), down)
+        products = [multiply(rows, weights) for weights in gate_and_up]
+        gate, up = products if len(products) == 2 else jnp.split(products[0], 2, axis=1)
+        rows = multiply(ACTIVATIONS[self.activation](gate) * up, down)
         place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         outputs = jnp.where(is_here[..., None], rows[place.reshape(chosen.shape)], 0)
         return (outputs * shares[..., None]).sum(axis=1).astype(x.dtype)

@@ -46,7 +46,7 @@ class Weights:
         return self._weights
 
     def lend(self) -> Params:
-        """A new tree of the engine's own arrays."""
+        """A new tree of the engine's own arrays, and of copies of those that it has fused."""
         weights = self.for_step()
         if not self._is_lent:
             self._watched, self._is_lent = self._watched + weights, True
@@ -63,24 +63,28 @@ class Weights:
         if self._weights is None:
             if not self._are_the_models:
                 raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
-            self._weights = self._form.from_params(self._model.load_params(self._seed))
+            self._weights = self._form.from_params(self._model.load_params(self._seed), consume=True)
 
     def _adopt(self, params: Params, version: int) -> None:
         targets, structure = jax.tree.flatten(self._model.abstract_params)
         leaves = _checked_leaves(self._model.abstract_params, params)
-        borrowed = [leaf for leaf, target in zip(leaves, targets, strict=True) if _fits(leaf, target)]
+        borrowed = list(_borrowed(self._model.abstract_params, leaves, self._form).values())
         weights = self._form.from_params(jax.tree.unflatten(structure, _place(leaves, targets)))
         self._are_the_models = self._is_lent = False
         self._weights, self._watched, self.version = weights, borrowed, version
 
 
-def bytes_to_place(abstract: Params, params: Params | None) -> int:
+def bytes_to_place(abstract: Params, params: Params | None, form: StepForm) -> int:
     """The memory per device that the weights will take beyond what the caller's arrays already do."""
-    targets = jax.tree.leaves(abstract)
-    if params is not None:
-        leaves = _checked_leaves(abstract, params)
-        targets = [target for leaf, target in zip(leaves, targets, strict=True) if not _fits(leaf, target)]
+    borrowed = {} if params is None else _borrowed(abstract, _checked_leaves(abstract, params), form)
+    targets = [target for name, target in _by_name(abstract).items() if name not in borrowed]
     return sum(math.prod(t.sharding.shard_shape(t.shape)) * t.dtype.itemsize for t in targets)
+
+
+def _borrowed(abstract: Params, leaves: list[Any], form: StepForm) -> dict[str, jax.Array]:
+    """The caller's arrays that the step reads where they are."""
+    pairs = zip(_by_name(abstract).items(), leaves, strict=True)
+    return {name: leaf for (name, target), leaf in pairs if _fits(leaf, target) and name not in form.copied}
 
 
 def _is_deleted(array: jax.Array) -> bool:

@@ -48,6 +48,9 @@ class EngineOptions:
         "The model's own logprobs, or those after penalties, temperature and filters.",
         choices=("raw_logprobs", "processed_logprobs"),
     )
+    fuse_weights: bool | None = _option(
+        None, bool, "Multiply by Q, K and V, and by gate and up, at once. Default: in the binary on a GPU."
+    )
 
     max_model_len: int | None = _option(None, int, "Longest prompt plus output. Default: the model's.")
     num_pages: int | None = _option(

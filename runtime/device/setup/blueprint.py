@@ -83,14 +83,15 @@ def draw_up(
     )
     target = choose_target(options, make_mesh(options, devices), source.dtype)
     model = source.bind(target.mesh, target.dtype, expert_parallel=options.enable_expert_parallel)
+    step_form = StepForm(model, fuse=bool(options.fuse_weights))
     wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)
-    cache = CachePlan(model.module(model.abstract_params).layer_caches, target, batch.page_size)
+    cache = CachePlan(step_form.module(step_form.abstract).layer_caches, target, batch.page_size)
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {
         "other arrays": in_use,
-        "weights": bytes_to_place(model.abstract_params, params),
+        "weights": bytes_to_place(model.abstract_params, params, step_form),
         "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1]),
     }
     budget = memory.Budget(options, target.platform, limit, taken)
@@ -99,7 +100,7 @@ def draw_up(
         options=options,
         target=target,
         model=model,
-        step_form=StepForm(model),
+        step_form=step_form,
         batch=batch,
         cache=cache,
         pool=pool,

@@ -44,6 +44,12 @@ def test_layouts(models, family, data, tensor):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("family", "tensor", "expert"), [("llama", 4, False), ("qwen3_moe", 2, True)])
+def test_fused_weights(models, family, tensor, expert):
+    check(models[family], 2, tensor, enable_expert_parallel=expert, fuse_weights=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpu", "triton"])
 def test_interpreted_pallas_kernels_on_a_mixed_layout(models, backend):
     check(models["llama"], 2, 2, page_size=16, attention_backend=backend)

@@ -85,6 +85,11 @@ def test_layers_that_cache_differently_run_sharded_and_through_the_host_tier(une
     assert_greedy(model, outputs, 6)
 
 
+def test_a_model_of_ones_own_is_not_fused(uneven):
+    with pytest.raises(ValueError, match="fuse_weights is for the built-in"):
+        draw_up(EngineOptions(model=uneven, load_format="dummy", fuse_weights=True))
+
+
 def test_a_float16_checkpoint_runs_in_bfloat16_on_a_tpu_alone(caplog):
     with caplog.at_level(logging.INFO, "pagejax"):
         chosen = [auto_dtype(platform, jnp.dtype("float16")).name for platform in ("cpu", "gpu", "tpu")]

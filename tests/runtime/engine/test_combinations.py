@@ -15,8 +15,9 @@ ENGINE_CHOICES = {
     "data_parallel_size": [1, 2],
     "tensor_parallel_size": [1, 2],
     "num_speculative_tokens": [0, 3],
-    "overlap_steps": [True, False],
+    "overlap_steps": [False, True],
     "host_cache_gb": [0, 0.001],
+    "fuse_weights": [False, True],
 }
 PATTERN = "[x-z#]{3,8}!"
 
@@ -47,7 +48,7 @@ def content(output):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_no_combination_changes_an_answer(folder, llm, dense, seed):
     rng = random.Random(seed)
-    options = {name: rng.choice(values) for name, values in ENGINE_CHOICES.items()}
+    options = {name: rng.choice(values) if seed else values[-1] for name, values in ENGINE_CHOICES.items()}
     engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
     requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
     finished = {}
