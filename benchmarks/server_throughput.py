@@ -14,8 +14,9 @@ import time
 from benchmarks.server_process import ServerProcess
 from pagejax.runtime.cli.bench.client import Target, run_load
 from pagejax.runtime.cli.bench.report import summarize
-from pagejax.runtime.cli.bench.workload import Lengths, make_workload
+from pagejax.runtime.cli.bench.workload import make_workload
 from pagejax.runtime.cli.engine_flags import configure_jax
+from pagejax.scheduler.simulation.workload import Lengths
 
 TARGET = 0.9
 

@@ -15,7 +15,8 @@ from typing import Any
 from benchmarks.server_process import ServerProcess
 from pagejax.runtime.cli.bench.client import Target, run_load, send
 from pagejax.runtime.cli.bench.report import summarize
-from pagejax.runtime.cli.bench.workload import Lengths, make_workload
+from pagejax.runtime.cli.bench.workload import make_workload
+from pagejax.scheduler.simulation.workload import Lengths
 
 TARGET_STEPS = 3
 URGENT = -1

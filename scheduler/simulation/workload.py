@@ -1,4 +1,4 @@
-"""Requests for the simulator, described by their lengths and by what their prompts share."""
+"""Requests to simulate or to send, described by their lengths and by what their prompts share."""
 
 import dataclasses
 import itertools
@@ -46,13 +46,47 @@ class Arrival:
         return tokens + array("i", [2 * index + 1]) * (self.prompt_tokens - len(tokens))
 
 
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """A distribution of lengths: `N`, uniform `LOW:HIGH`, or `LOW:MEDIAN:HIGH`, a clipped log-normal."""
+
+    low: int
+    high: int
+    median: int | None = None
+
+    @classmethod
+    def parse(cls, flag: str, text: str) -> "Lengths":
+        numbers = [int(part) if part.isdecimal() else 0 for part in text.split(":")]
+        if len(numbers) > 3 or numbers[0] < 1 or numbers != sorted(numbers):
+            raise ValueError(f"--{flag} takes N, LOW:HIGH or LOW:MEDIAN:HIGH, from 1 up; got {text!r}.")
+        return cls(numbers[0], numbers[-1], numbers[1] if len(numbers) == 3 else None)
+
+    def draw(self, rng: random.Random) -> int:
+        if self.median is None:
+            return rng.randint(self.low, self.high)
+        sigma = math.log(self.high / self.median) / 2.33  # HIGH is the 99th percentile
+        return min(max(round(rng.lognormvariate(math.log(self.median), sigma)), self.low), self.high)
+
+
+def parse_priority_mix(entries: Sequence[str]) -> dict[int, float]:
+    try:
+        mix = {int(priority): float(weight) for priority, weight in (e.split(":") for e in entries)}
+    except ValueError:
+        mix = {}
+    if not mix or len(mix) < len(entries) or not all(0 < weight < math.inf for weight in mix.values()):
+        raise ValueError(
+            f"--priority_mix takes PRIORITY:WEIGHT pairs such as 0:1,5:9; got {','.join(entries)!r}."
+        )
+    return mix
+
+
 def synthetic_workload(
     num_requests: int,
     request_rate: float,
     *,
     burstiness: float = 1.0,
-    input_len: int = 512,
-    output_len: int = 128,
+    input_len: int | Lengths = 512,
+    output_len: int | Lengths = 128,
     length_spread: float = 0.7,
     priority_mix: Mapping[int, float] | None = None,
     shared_prefix_len: int = 0,
@@ -60,15 +94,15 @@ def synthetic_workload(
     prefix_skew: float = 1.0,
     seed: int = 0,
 ) -> list[Arrival]:
-    """Random arrivals with log-normal lengths.
+    """Random arrivals. A length that is given as a number is the mean of a log-normal.
 
     Args:
       num_requests: How many.
       request_rate: Mean requests per second. Infinity sends all at once.
       burstiness: Shape of the gamma-distributed gaps. 1 is a Poisson process, and less is burstier.
-      input_len: Mean length of a prompt, after its shared prefix.
-      output_len: Mean length of an answer.
-      length_spread: Standard deviation of the logarithm of a length. 0 gives fixed lengths.
+      input_len: Length of a prompt, after its shared prefix.
+      output_len: Length of an answer.
+      length_spread: Standard deviation of the logarithm of a length with a mean. 0 gives fixed lengths.
       priority_mix: The weight of each priority. By default all are 0.
       shared_prefix_len: Length of the prefix that a prompt starts with. 0 shares nothing.
       num_prefixes: How many different prefixes there are.
@@ -78,7 +112,8 @@ def synthetic_workload(
     mix = priority_mix or {0: 1.0}
     counts = {"num_requests": num_requests, "num_prefixes": num_prefixes}
     for field, count in (counts | {"input_len": input_len, "output_len": output_len}).items():
-        check_int(field, count, low=1)
+        if not isinstance(count, Lengths):
+            check_int(field, count, low=1)
     check_int("shared_prefix_len", shared_prefix_len, low=0)
     check_number("prefix_skew", prefix_skew, low=0)
     check_number("burstiness", burstiness, low=0.001)
@@ -92,8 +127,10 @@ def synthetic_workload(
     rng = random.Random(seed)
     popularity = list(itertools.accumulate((k + 1) ** -prefix_skew for k in range(num_prefixes)))
 
-    def length(mean: int) -> int:
-        return max(1, round(mean * rng.lognormvariate(-(length_spread**2) / 2, length_spread)))
+    def length(given: int | Lengths) -> int:
+        if isinstance(given, Lengths):
+            return given.draw(rng)
+        return max(1, round(given * rng.lognormvariate(-(length_spread**2) / 2, length_spread)))
 
     arrivals, time = [], 0.0
     for priority in rng.choices(list(mix), list(mix.values()), k=num_requests):

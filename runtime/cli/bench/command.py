@@ -15,8 +15,9 @@ from typing import Any
 
 from absl import flags
 
-from pagejax.runtime.cli.bench.workload import Lengths, make_workload, parse_priority_mix
+from pagejax.runtime.cli.bench.workload import make_workload
 from pagejax.runtime.server.options import API_KEY_VARIABLE
+from pagejax.scheduler.simulation.workload import Lengths, parse_priority_mix
 
 _LENGTHS = "N, uniform LOW:HIGH, or log-normal LOW:MEDIAN:HIGH."
 _RECORDED_FLAGS = (

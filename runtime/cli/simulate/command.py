@@ -16,7 +16,6 @@ from typing import Any
 
 from absl import flags
 
-from pagejax.runtime.cli.bench.workload import parse_priority_mix
 from pagejax.runtime.cli.simulate.plot import Timeline, draw
 from pagejax.runtime.cli.simulate.report import format_table
 from pagejax.runtime.cli.simulate.workload_file import TIME_UNITS, read_workload
@@ -24,7 +23,7 @@ from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.scheduler import SchedulerConfig
 from pagejax.scheduler.config import POLICIES
 from pagejax.scheduler.simulation.simulator import StepCost, StepListener, round_robin, simulate
-from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload
+from pagejax.scheduler.simulation.workload import Arrival, parse_priority_mix, synthetic_workload
 
 _NUM_SYNTHETIC = 1000
 _SYNTHETIC = {

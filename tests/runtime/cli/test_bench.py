@@ -8,7 +8,8 @@ from absl import flags
 from pagejax.runtime.cli.bench import command as bench
 from pagejax.runtime.cli.bench.client import Result
 from pagejax.runtime.cli.bench.report import summarize
-from pagejax.runtime.cli.bench.workload import Lengths, make_workload
+from pagejax.runtime.cli.bench.workload import make_workload
+from pagejax.scheduler.simulation.workload import Lengths
 from tests.support.servers import API_KEY, NAN_TOKEN_ID
 
 
