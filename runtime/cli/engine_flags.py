@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from pagejax.runtime.cli import signals
+from pagejax.runtime.cli.arguments import quoted
 from pagejax.runtime.values.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -38,9 +41,24 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
     """The model may be a flag or the one positional argument."""
     values = {field.name: getattr(flag_values, field.name) for field in dataclasses.fields(EngineOptions)}
     if len(args) + bool(values["model"]) > 1:
-        raise ValueError(f"Unexpected argument {args[-1]!r}: the only positional argument is the model.")
+        stray = quoted(args[-1], flag_values)
+        raise ValueError(f"Unexpected argument {stray}: the only positional argument is the model.")
     values["model"] = values["model"] or "".join(args)
     return EngineOptions(**values)
+
+
+def model_folders(options: EngineOptions) -> dict[str, str | None]:
+    """The folders that the engine reads, by what a message calls a file in them."""
+    sources = {"model": options.model, "config": options.hf_config_path, "tokenizer": options.tokenizer}
+    return {f"the {role}'s file": _folder_of(name) for role, name in sources.items() if name}
+
+
+def _folder_of(name: str) -> str:
+    if os.path.exists(path := os.path.expanduser(name)):
+        return path
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return os.path.join(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
 
 
 def is_follower(options: EngineOptions) -> bool:
@@ -65,9 +83,13 @@ def start_engine(options: EngineOptions) -> Engine:
 def _set_up_jax(options: EngineOptions) -> None:
     num_devices = options.data_parallel_size * options.tensor_parallel_size
     configure_jax(max(1, num_devices // (options.num_processes or 1)))
+    from jax._src.distributed import global_state  # no public name leads to its key-value store
+
     from pagejax.runtime.device import processes
 
     processes.join(options)
+    if options.is_multi_process:
+        signals.join_cluster(global_state.client, is_follower=global_state.process_id > 0)
 
 
 def configure_jax(num_devices: int = 1) -> None:
@@ -85,3 +107,12 @@ def configure_jax(num_devices: int = 1) -> None:
         settings["JAX_NUM_CPU_DEVICES"] = str(num_devices)
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    _drop_empty_programs(os.environ["JAX_COMPILATION_CACHE_DIR"])
+
+
+def _drop_empty_programs(cache: str) -> None:
+    """A process that ends while JAX stores a program leaves an empty file, which JAX would never replace."""
+    with contextlib.suppress(OSError), os.scandir(cache) as entries:
+        for entry in entries:
+            if entry.name.startswith("jit") and entry.name.endswith("-cache") and not entry.stat().st_size:
+                os.unlink(entry)

@@ -9,24 +9,34 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import signal
+import os
 import sys
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
+from pagejax.runtime.cli import signals
+from pagejax.runtime.cli.engine_flags import (
+    define_engine_flags,
+    engine_options,
+    is_follower,
+    model_folders,
+    start_engine,
+)
+from pagejax.runtime.cli.files import append, check_outputs
 from pagejax.runtime.cli.prompt_file import PLACEMENT_KEYS, SAMPLING_KEYS, PromptRecord, read_prompt_file
+from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
     from pagejax.runtime.values.messages import PreparedRequest
     from pagejax.runtime.values.outputs import RequestOutput
+
+# How long a signal waits for the step under way. Only between two steps can other processes be told to end.
+_GRACE_SECONDS, _CLUSTER_GRACE_SECONDS = 0.5, 20.0
 
 _SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
     (flags.DEFINE_integer, "max_tokens", 64, "New tokens per sample, at most."),
@@ -46,7 +56,7 @@ _SAMPLING_FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
 def define_flags(flag_values: flags.FlagValues) -> None:
     own: tuple[tuple[Any, str, Any, str], ...] = (
         (flags.DEFINE_multi_string, "prompt", None, "A prompt"),
-        (flags.DEFINE_string, "prompt_file", None, "One prompt per line, as text or JSONL. - is stdin."),
+        (flags.DEFINE_string, "prompt_file", None, "Lines of text, JSONL or a JSON array. - is stdin."),
         (flags.DEFINE_bool, "chat", False, "Send each text prompt as a user's turn in the chat template."),
         (flags.DEFINE_string, "output", None, "Write JSONL here. - is stdout, the default for a file."),
         (flags.DEFINE_bool, "overwrite", False, "Replace --output if it exists."),
@@ -71,9 +81,10 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         if flag_values[name].present and not any(own.temperature for own in params):
             raise ValueError(f"--{name} has no effect on greedy output. Give a --temperature above 0.")
     output = flag_values.output or ("-" if flag_values.prompt_file or defaults.logprobs is not None else None)
-    _check_output(output, flag_values.overwrite)
+    _check_outputs(flag_values, options)
 
     with contextlib.closing(start_engine(options)) as engine:
+        num_signals = signals.defer(_CLUSTER_GRACE_SECONDS if options.is_multi_process else _GRACE_SECONDS)
         requests = [
             _prepare(engine, str(index), record, own, flag_values.chat)
             for index, (record, own) in enumerate(zip(records, params, strict=True))
@@ -81,11 +92,15 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         start = time.perf_counter() - engine.compile_seconds
         is_stream = output is None and len(requests) == 1 == defaults.n
         errors: dict[int, object] = {}
-        outputs = _outputs(engine, requests, errors, use_tqdm=sys.stderr.isatty() and not is_stream)
+        outputs = _outputs(
+            engine, requests, errors, num_signals, use_tqdm=sys.stderr.isatty() and not is_stream
+        )
         if is_stream:
             _stream(outputs)
         else:
             _write_all((each for each in outputs if each.finished), records, output)
+        if num_signals():
+            return
         seconds = time.perf_counter() - start - engine.compile_seconds
         num_tokens = engine.stats().num_generated_tokens
         print(
@@ -115,15 +130,14 @@ def _sampling_params(record: PromptRecord, defaults: SamplingParams) -> Sampling
         return dataclasses.replace(defaults, **own)
 
 
-def _check_output(output: str | None, overwrite: bool) -> None:
-    """Before the model loads, and without touching the file."""
-    if output in (None, "-"):
-        return
-    path = Path(str(output))
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"Cannot write --output {path}: it must be a file in a folder that exists.")
-    if path.is_file() and path.stat().st_size and not overwrite:
-        raise ValueError(f"{path} exists. Choose another --output, or add --overwrite.")
+def _check_outputs(flag_values: flags.FlagValues, options: EngineOptions) -> None:
+    output = None if flag_values.output == "-" else flag_values.output
+    inputs = {"the prompt file": flag_values.prompt_file, **model_folders(options)}
+    if not output:
+        inputs["the results in"] = "/dev/stdout"
+    check_outputs(flag_values, {"--output": output, "--trace_file": options.trace_file}, inputs)
+    if output and os.path.isfile(output) and os.path.getsize(output) and not flag_values.overwrite:
+        raise ValueError(f"{output} exists. Choose another --output, or add --overwrite.")
 
 
 def _prepare(
@@ -145,21 +159,27 @@ def _prepare(
 
 
 def _outputs(
-    engine: Engine, requests: list[PreparedRequest], errors: dict[int, object], use_tqdm: bool
+    engine: Engine,
+    requests: list[PreparedRequest],
+    errors: dict[int, object],
+    num_signals: Callable[[], int],
+    use_tqdm: bool,
 ) -> Iterator[RequestOutput]:
-    """Notes the causes in `errors`, by index. SIGTERM ends it between two steps."""
-    from pagejax.runtime.llm import run_batch
+    """Every step's outputs, up to the end or a signal. Notes the causes of failures in `errors`, by index."""
+    from tqdm import tqdm
 
-    terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    for output in run_batch(engine, requests, use_tqdm):
-        for sample in output.outputs if output.finished else ():
-            if sample.finish_reason == "error":
-                errors.setdefault(int(output.request_id), sample.stop_reason)
-        yield output
-        if terminated.is_set():
-            engine.close()
-            sys.exit(128 + signal.SIGTERM)
+    for request in requests:
+        engine.submit(request)
+    with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
+        while engine.has_unfinished_requests() and not num_signals():
+            for output in engine.step():
+                if output.finished:
+                    progress.set_postfix_str(f"{engine.stats().num_generated_tokens} tokens", refresh=False)
+                    progress.update()
+                    for sample in output.outputs:
+                        if sample.finish_reason == "error":
+                            errors.setdefault(int(output.request_id), sample.stop_reason)
+                yield output
 
 
 def _stream(outputs: Iterable[RequestOutput]) -> None:
@@ -171,31 +191,26 @@ def _stream(outputs: Iterable[RequestOutput]) -> None:
 
 
 def _write_all(results: Iterable[RequestOutput], records: list[PromptRecord], output: str | None) -> None:
+    """In the order in which the requests end."""
     from tqdm import tqdm
 
     if output is None:
         for result in results:
             texts = "\n".join(sample.text for sample in result.outputs)
-            tqdm.write(f"> {records[int(result.request_id)].fields['prompt']}\n{texts}\n")
-    elif output == "-":
-        _write_jsonl(results, records, sys.stdout)
-    else:
-        with open(output, "w", encoding="utf-8") as file:
-            _write_jsonl(results, records, file)
+            with signals.writing:
+                tqdm.write(f"> {records[int(result.request_id)].fields['prompt']}\n{texts}\n")
+        return
+    with open(1 if output == "-" else output, "wb", buffering=0, closefd=output != "-") as file:
+        for result in results:
+            append(file, _json_line(result, records[int(result.request_id)]).encode())
 
 
-def _write_jsonl(results: Iterable[RequestOutput], records: list[PromptRecord], file: TextIO) -> None:
-    """In the order in which the requests end. `index` counts the prompts from 0."""
-    for result in results:
-        index = int(result.request_id)
-        given = {
-            key: value for key, value in records[index].fields.items() if key in ("id", "prompt", "messages")
-        }
-        line = {
-            "index": index,
-            **given,
-            "prompt_token_ids": result.prompt_token_ids,
-            "prompt_logprobs": result.prompt_logprobs,
-            "outputs": result.outputs,
-        }
-        print(json.dumps(line, default=dataclasses.asdict), file=file, flush=True)
+def _json_line(result: RequestOutput, record: PromptRecord) -> str:
+    line = {
+        "index": int(result.request_id),
+        **{key: value for key, value in record.fields.items() if key in ("id", "prompt", "messages")},
+        "prompt_token_ids": result.prompt_token_ids,
+        "prompt_logprobs": result.prompt_logprobs,
+        "outputs": result.outputs,
+    }
+    return json.dumps(line, default=dataclasses.asdict) + "\n"

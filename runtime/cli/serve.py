@@ -4,13 +4,19 @@ pagejax serve HuggingFaceTB/SmolLM2-135M-Instruct --port=8000
 """
 
 import os
-import signal
 import socket
-import sys
 
 from absl import flags
 
-from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options, is_follower, start_engine
+from pagejax.runtime.cli import signals
+from pagejax.runtime.cli.engine_flags import (
+    define_engine_flags,
+    engine_options,
+    is_follower,
+    model_folders,
+    start_engine,
+)
+from pagejax.runtime.cli.files import check_outputs
 from pagejax.runtime.server.environment import API_KEY_VARIABLES, guarded
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.text.tool_calls import TOOL_FORMATS
@@ -62,11 +68,11 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     server_options = guarded(server_options, os.environ, is_multi_process=options.is_multi_process)
     if is_follower(options):
         start_engine(options)  # a follower serves no HTTP, and never returns from this
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, there is nothing to drain
+    check_outputs(flag_values, {"--trace_file": options.trace_file}, model_folders(options))
     with _listen(flag_values.host, flag_values.port) as listener:
         from pagejax.runtime.server.lifecycle import serve  # late, so that --help need not wait for FastAPI
 
-        serve(listener, lambda: start_engine(options), server_options)
+        serve(listener, lambda: start_engine(options), server_options, signals.defer)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import signal
 import socket
 import sys
 import threading
@@ -27,10 +26,20 @@ _logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 2  # for the last error events to reach their clients
+_CLOSING_SECONDS = 5  # for the step under way and the farewell, before the process ends regardless
 
 
-def serve(listener: socket.socket, start_engine: Callable[[], Engine], options: ServerOptions) -> None:
-    """Serves on `listener` until SIGTERM or SIGINT. It takes over the process: call it on the main thread."""
+def serve(
+    listener: socket.socket,
+    start_engine: Callable[[], Engine],
+    options: ServerOptions,
+    defer_signals: Callable[[float, float], Callable[[], int]],
+) -> None:
+    """Serves on `listener` until SIGTERM or SIGINT. It takes over the process: call it on the main thread.
+
+    While the model loads, a signal just ends the process. `defer_signals` takes the seconds that it may then
+    live on after a first and a second signal, and returns a function that counts the signals.
+    """
     # The engine's thread shares the GIL with the event loop, and by default waits 5 ms for each turn.
     sys.setswitchinterval(0.0005)
     prometheus_client.disable_created_metrics()
@@ -56,17 +65,17 @@ def serve(listener: socket.socket, start_engine: Callable[[], Engine], options: 
         engine.warm_up(show_progress=True)
         with AsyncLLM(engine, max_waiting_requests=options.max_waiting_requests) as llm:
             gc.freeze()  # or each full collection walks all of JAX and pauses every stream
-            signals: list[int] = []
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda received, _: signals.append(received))
+            num_signals = defer_signals(options.shutdown_timeout_seconds + _CLOSING_SECONDS, _CLOSING_SECONDS)
             app.attach(llm)
             _logger.info("Serving %s on %s", options.model_names[0], url)
-            _log_load(llm, options.log_interval_seconds, until=lambda: bool(signals) or not http.is_alive())
+            _log_load(
+                llm, options.log_interval_seconds, until=lambda: num_signals() > 0 or not http.is_alive()
+            )
 
             _logger.info("Finishing the open requests. A second signal ends them now.")
             server.should_exit = True
             end = time.monotonic() + options.shutdown_timeout_seconds
-            while http.is_alive() and len(signals) < 2 and time.monotonic() < end:
+            while http.is_alive() and num_signals() < 2 and time.monotonic() < end:
                 http.join(_POLL_SECONDS)
     finally:
         server.should_exit = True

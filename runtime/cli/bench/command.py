@@ -9,14 +9,15 @@ import functools
 import json
 import math
 import os
-import pathlib
 import urllib.parse
 from typing import Any
 
 from absl import flags
 
+from pagejax.runtime.cli.arguments import quoted
 from pagejax.runtime.cli.bench.workload import make_workload
-from pagejax.runtime.server.options import API_KEY_VARIABLE
+from pagejax.runtime.cli.files import check_outputs, unique_keys, write_file
+from pagejax.runtime.server.environment import API_KEY_VARIABLES, api_key
 from pagejax.scheduler.simulation.workload import Lengths, parse_priority_mix
 
 _LENGTHS = "N, uniform LOW:HIGH, or log-normal LOW:MEDIAN:HIGH."
@@ -33,7 +34,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     boolean = functools.partial(flags.DEFINE_bool, flag_values=flag_values)
     string("base_url", "http://127.0.0.1:8000", "The server.")
     string("model", None, "Default: the first that the server lists.")
-    string("api_key", None, f"Default: ${API_KEY_VARIABLE}.")
+    string("api_key", None, f"Sent to --base_url. Default: ${', or else $'.join(API_KEY_VARIABLES)}.")
     flags.DEFINE_enum("endpoint", "completions", ["completions", "chat"], "The API.", flag_values=flag_values)
     integer("num_prompts", 100, "How many requests to send.", lower_bound=1)
     number("request_rate", None, "Poisson arrivals per second. Default: all at once.", lower_bound=1e-6)
@@ -56,12 +57,14 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     from pagejax.runtime.cli.bench.report import format_table, summarize
 
     if args:
-        raise ValueError(f"bench takes only flags, got {args[0]!r}. Name the server with --base_url.")
+        stray = quoted(args[0], flag_values)
+        raise ValueError(f"bench takes only flags, got {stray}. Name the server with --base_url.")
+    variables = {name: value for name, value in os.environ.items() if value}  # a client may do without a key
     target = Target(
         base_url=_base_url(flag_values.base_url),
         model=flag_values.model,
         chat=flag_values.endpoint == "chat",
-        api_key=flag_values.api_key or os.environ.get(API_KEY_VARIABLE),
+        api_key=api_key(flag_values.api_key or None, variables),
         timeout_seconds=flag_values.timeout_seconds,
         extra_body=({"ignore_eos": True} if flag_values.ignore_eos else {}) | _object(flag_values.extra_body),
     )
@@ -75,16 +78,15 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         words=flag_values.words or target.chat,
         seed=flag_values.seed,
     )
-    path = pathlib.Path(flag_values.output_json) if flag_values.output_json else None
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise ValueError(f"--output_json must name a file in a folder that exists, got {path}.")
+    check_outputs(flag_values, {"--output_json": flag_values.output_json}, {})
 
     summary = summarize(asyncio.run(run_load(target, requests, flag_values.max_concurrency)))
     print(format_table(summary))
-    if path:
+    if flag_values.output_json:
         settings = {name: flag_values[name].value for name in _RECORDED_FLAGS}
         settings["request_rate"] = None if settings["request_rate"] == math.inf else settings["request_rate"]
-        path.write_text(json.dumps({"settings": settings, **summary}, indent=2) + "\n")
+        report = json.dumps({"settings": settings, **summary}, indent=2) + "\n"
+        write_file(flag_values.output_json, report.encode())
     if not summary["all"]["completed"]:
         raise OSError("Every request failed.")
 
@@ -98,6 +100,6 @@ def _base_url(url: str) -> str:
 
 def _object(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
+        if isinstance(value := json.loads(text, object_pairs_hook=unique_keys), dict):
             return value
-    raise ValueError(f"--extra_body must be a JSON object, got {text!r}.")
+    raise ValueError(f"--extra_body must be a JSON object with each key once, got {text!r}.")

@@ -10,17 +10,19 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from pagejax.runtime.cli import signals
+from pagejax.runtime.cli.files import check_outputs
 from pagejax.runtime.cli.simulate.plot import Timeline, draw
 from pagejax.runtime.cli.simulate.report import format_table
 from pagejax.runtime.cli.simulate.workload_file import TIME_UNITS, read_workload
 from pagejax.runtime.engine.trace import TraceWriter
-from pagejax.scheduler import SchedulerConfig
+from pagejax.scheduler import SchedulerConfig, StepPlan
 from pagejax.scheduler.config import POLICIES
 from pagejax.scheduler.simulation.simulator import StepCost, StepListener, round_robin, simulate
 from pagejax.scheduler.simulation.workload import Arrival, parse_priority_mix, synthetic_workload
@@ -111,7 +113,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
                 listeners.append(timelines[name].add_step)
             if flag_values.trace_file:
                 trace = stack.enter_context(contextlib.closing(TraceWriter(flag_values.trace_file)))
-                listeners.append(trace.add_step)
+                listeners.append(functools.partial(_trace_step, trace))
             runs[name] = simulate(workload, config, num_ranks, cost, listeners)
     print(f"\n{format_table(runs)}")
     if refusals := runs[name].refusals:
@@ -150,12 +152,13 @@ def _check_outputs(flag_values: flags.FlagValues, args: list[str], num_runs: int
         raise ValueError(f"--timeline must end in .png, .svg or .pdf, got {flag_values.timeline!r}.")
     if flag_values.timeline and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--timeline needs matplotlib: pip install matplotlib, or pagejax's plot extra.")
-    for name in ("timeline", "trace_file"):
-        if path := flag_values[name].value:
-            if not Path(path).parent.is_dir():
-                raise ValueError(f"--{name}: there is no folder {Path(path).parent}.")
-            if any(Path(path).resolve() == Path(arg).resolve() for arg in args):
-                raise ValueError(f"--{name} is an output, and would overwrite the workload {path}.")
+    outputs = {"--timeline": flag_values.timeline, "--trace_file": flag_values.trace_file}
+    check_outputs(flag_values, outputs, {"the workload": args[0]} if args else {})
+
+
+def _trace_step(trace: TraceWriter, start: float, end: float, plans: Sequence[StepPlan]) -> None:
+    with signals.writing:
+        trace.add_step(start, end, plans)
 
 
 def _recorded(flag_values: flags.FlagValues, args: list[str]) -> tuple[list[Arrival], list[str]]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pagejax.runtime.cli.files import write_file
 from pagejax.scheduler import StepPlan
 from pagejax.scheduler.simulation.workload import Arrival
 
@@ -61,7 +64,9 @@ def draw(timelines: Mapping[str, Timeline], path: str) -> None:
     panels[0].set_ylabel(f"the first {len(timeline.arrivals)} requests, one row each")
     handles = [Patch(color=colour, label=state) for state, colour in _COLOURS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    figure.savefig(path)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=Path(path).suffix[1:].lower())
+    write_file(path, picture.getvalue())
 
 
 def _draw_panel(axes: Axes, timeline: Timeline) -> None:

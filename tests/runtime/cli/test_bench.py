@@ -9,16 +9,16 @@ from pagejax.runtime.cli.bench import command as bench
 from pagejax.runtime.cli.bench.client import Result
 from pagejax.runtime.cli.bench.report import summarize
 from pagejax.runtime.cli.bench.workload import make_workload
-from pagejax.scheduler.simulation.workload import Lengths
+from pagejax.scheduler.simulation.workload import Lengths, synthetic_workload
 from tests.support.servers import API_KEY, NAN_TOKEN_ID
 
 
 @pytest.fixture
 def run_bench(server, tmp_path):
-    def run_bench(*args):
+    def run_bench(*args, key=API_KEY):
         flag_values = flags.FlagValues()
         bench.define_flags(flag_values)
-        common = [f"--base_url={server.url}/v1", f"--api_key={API_KEY}", f"--output_json={tmp_path}/out.json"]
+        common = [f"--base_url={server.url}/v1", f"--api_key={key}", f"--output_json={tmp_path}/out.json"]
         bench.run(flag_values, flag_values(["bench", *common, "--input_len=5", *args])[1:])
         return json.loads((tmp_path / "out.json").read_text())
 
@@ -53,6 +53,13 @@ def test_failures_are_reported(run_bench, capsys):
         run_bench("--api_key=wrong")
 
 
+@pytest.mark.parametrize(("ours", "vllms"), [(API_KEY, "wrong"), ("", API_KEY + "\n")])
+def test_the_key_comes_from_the_environment_as_the_servers_does(run_bench, monkeypatch, ours, vllms):
+    monkeypatch.setenv("PAGEJAX_API_KEY", ours)
+    monkeypatch.setenv("VLLM_API_KEY", vllms)
+    assert run_bench("--num_prompts=1", "--output_len=1", key="")["all"]["completed"] == 1
+
+
 @pytest.mark.parametrize(
     "flag",
     [
@@ -60,6 +67,7 @@ def test_failures_are_reported(run_bench, capsys):
         "output_len=0",
         "priority_mix=1",
         "extra_body=[]",
+        'extra_body={"n": 1, "n": 2}',
         "base_url=here",
         "output_json=/no/such/a",
     ],
@@ -80,6 +88,16 @@ def test_workload_distributions():
     )
     assert requests[-1].send_time == pytest.approx(20, rel=0.1)
     assert sum(request.priority == 5 for request in requests) == pytest.approx(1500, rel=0.05)
+
+
+def test_bench_sends_what_the_simulator_would_replay():
+    options = {"input_len": Lengths(3, 9), "output_len": Lengths(1, 50, 7), "priority_mix": {0: 1, 2: 1}}
+    options |= {"request_rate": 5, "shared_prefix_len": 4, "seed": 1}
+    requests, arrivals = make_workload(num_prompts=50, **options), synthetic_workload(50, **options)
+    assert [(r.send_time, len(r.prompt), r.max_tokens, r.priority) for r in requests] == [
+        (a.time, a.prompt_tokens, a.output_tokens, a.priority) for a in arrivals
+    ]
+    assert [len({tuple(request.prompt[:end]) for request in requests}) for end in (4, 7)] == [1, 50]
 
 
 def test_latencies():
