@@ -1,16 +1,26 @@
-"""Reads the prompts of `pagejax generate`: one per line, as plain text or as JSON."""
+"""Reads the prompts of `pagejax generate`: lines of plain text, or JSON."""
 
 import dataclasses
 import json
-import sys
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pagejax.runtime.cli.files import read_lines, unique_keys
 from pagejax.runtime.values.sampling_params import SamplingParams
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 PLACEMENT_KEYS = ("priority", "deadline", "dp_rank", "dp_relax", "cache_salt")
 SAMPLING_KEYS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".yaml", ".yml", ".toml", ".xml")
+# An object or an array, but neither "[INST] Hello" nor "[1] Hello".
+_JSON_START = re.compile(r'\s*(\{|\[\s*(["{]|\[\s*[\d{]|[\d\s,]*\][ \t]*(\n|\Z)))')
+_JSON_LINE = re.compile(rf'\s*\{{.*"({"|".join(PROMPT_KEYS)})"\s*:')
+_SPACE = re.compile(r"\s*")
+_WAYS_OUT = 'Give JSON Lines such as {"prompt": "Hello"}, or a .txt file, of which each line is a prompt.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,32 +30,63 @@ class PromptRecord:
 
 
 def read_prompt_file(path: str) -> list[PromptRecord]:
-    """`-` is standard input. The file is JSONL if its name says so or its first line starts as an object."""
-    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.") from None
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    numbered = [(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
-        raise ValueError(f"{path} holds no prompts.")
+    """`-` is standard input. The file's name tells its format, and failing that its content does."""
     suffix = Path(path).suffix.lower()
-    if suffix in (".jsonl", ".json", ".ndjson") or (suffix != ".txt" and numbered[0][1].lstrip()[0] == "{"):
-        return [PromptRecord(where, _parse(where, line)) for where, line in numbered]
-    return [PromptRecord(where, {"prompt": line}) for where, line in numbered]
+    if suffix in _OTHER_SUFFIXES:
+        raise ValueError(f"{path}: prompts are not read from {suffix[1:].upper()}. {_WAYS_OUT}")
+    lines = read_lines(path)
+    text = "\n".join(lines)
+    if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(text)):
+        records = [PromptRecord(where, _fields(where, value)) for where, value in _json_values(path, text)]
+    else:
+        numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+        records = [PromptRecord(f"{path}, line {number}", {"prompt": line}) for number, line in numbered]
+        if records and suffix != ".txt":
+            _check_plain(records)
+    if not records:
+        raise ValueError(f"{path} holds no prompts.")
+    return records
 
 
-def _parse(where: str, line: str) -> dict[str, Any]:
-    try:
-        value = json.loads(line.lstrip("\ufeff"))  # joined files bring their byte-order marks along
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ValueError(f"{where}: not JSON ({cause}). Write one JSON object per line.") from None
+def _check_plain(records: list[PromptRecord]) -> None:
+    columns = {cell.strip(' "').lower() for cell in re.split("[,;\t|]", records[0].fields["prompt"])}
+    if len(records) > 1 and columns & {"prompt", "prompts"}:
+        raise ValueError(f"{records[0].where}: this looks like the header of a CSV table. {_WAYS_OUT}")
+    for record in records:
+        if _JSON_LINE.match(record.fields["prompt"]):
+            raise ValueError(f"{record.where}: this is JSON, but the first line is text. {_WAYS_OUT}")
+
+
+def _json_values(path: str, text: str) -> Iterator[tuple[str, Any]]:
+    """The values of JSON Lines, which may be pretty-printed, or the items of one array."""
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+    start = first = _skip_space(text, 0)
+    number = text.count("\n", 0, start) + 1
+    while start < len(text):
+        where = f"{path}, line {number}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = f"line {error.lineno}, " * (error.lineno != number) + f"column {error.colno}"
+            raise ValueError(f"{where}: not JSON ({error.msg}: {place}). {_WAYS_OUT}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{where}: {error}") from None
+        end = _skip_space(text, end)
+        if isinstance(value, list) and (start, end) == (first, len(text)):
+            yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, 1))
+        else:
+            yield where, value
+        start, number = end, number + text.count("\n", start, end)
+
+
+def _skip_space(text: str, start: int) -> int:
+    match = _SPACE.match(text, start)
+    return match.end() if match else start
+
+
+def _fields(where: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, str | dict):
-        raise ValueError(f'{where}: expected one object per line, such as {{"prompt": "Hello"}}.')
+        raise ValueError(f'{where}: expected one object for each prompt, such as {{"prompt": "Hello"}}.')
     given = {"prompt": value} if isinstance(value, str) else value
     # A null stands for the default, but for max_tokens it means no limit.
     fields = {key: each for key, each in given.items() if each is not None or key == "max_tokens"}

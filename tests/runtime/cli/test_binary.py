@@ -1,11 +1,10 @@
-"""`pagejax generate`, `convert` and `doctor` as real processes, and the prompt file's reader."""
+"""`pagejax generate`, `convert` and `doctor` as real processes."""
 
 import json
 import shutil
 
 import pytest
 
-from pagejax.runtime.cli.prompt_file import read_prompt_file
 from tests.support.engines import generate, greedy, run_binary
 
 SIZES = ("--block-size=4", "--max-num-seqs", "1", "--max_num_batched_tokens=16", "--num_pages=16")
@@ -120,33 +119,3 @@ def test_kernels_that_cannot_be_had_as_asked_are_an_error(folder, compilation_ca
     variables = {"CXX": "false", "PAGEJAX_CPU_KERNELS": setting}
     result = run_binary("generate", folder, "--prompt=Hi", cache=compilation_cache, **variables)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "{café}\r\n\r\n \r\nb\u2028c"),
-        ("a.jsonl", '"{café}"\r\n\r\n{"prompt": "b\u2028c", "seed": null}\r\n'),
-        ("a", '{"prompt": "{café}"}\n\ufeff{"prompt": "b\u2028c"}'),
-    ],
-)
-def test_prompt_files_as_people_save_them(tmp_path, name, content, encoding):
-    (tmp_path / name).write_bytes(content.encode(encoding))
-    records = read_prompt_file(str(tmp_path / name))
-    assert [record.fields for record in records] == [{"prompt": "{café}"}, {"prompt": "b\u2028c"}]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b"{oops", "not JSON"),
-        (b"[1]", "one object"),
-        (b'{"text": "a"}', "exactly one of"),
-        (b'"\xe9"', "not UTF-8"),
-    ],
-)
-def test_a_bad_line_is_named_by_number(tmp_path, line, message):
-    (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
-    with pytest.raises(ValueError, match=f"line 3: .*{message}"):
-        read_prompt_file(str(tmp_path / "a.jsonl"))
