@@ -3,15 +3,14 @@
 import csv
 import dataclasses
 import datetime
+import functools
 import itertools
-import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
+from pagejax.runtime.cli.files import open_text
+from pagejax.runtime.cli.simulate.rows import Row, Rows
 from pagejax.scheduler.simulation.workload import Arrival
 
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
@@ -33,10 +32,10 @@ _UNITS = {"arrivaltime": "s", "arrivaltimes": "s", "arrivedat": "s", "timestamps
 _UNITS |= {"inputlength": "ms", "requesttokens": "s"}
 _GROUPED = r"[1-9]\d{0,2}([,'\s]\d{3})+"  # with thousands separators
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_REQUIRED = ("prompt_tokens", "output_tokens")
 
-_Row = list[tuple[str, Any]]  # column names and values
 
-
+@functools.lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
@@ -48,20 +47,15 @@ def read_workload(
     path: str, *, limit: int | None = None, time_unit: str | None = None, hash_block_size: int = 512
 ) -> tuple[list[Arrival], list[str]]:
     """The first `limit` requests, with times counted from the earliest, and notes on what was left out."""
-    with Path(path).open("rb") as raw:
-        encoding = json.detect_encoding(raw.peek(4))
-    reader = _Reader(time_unit, hash_block_size)
     # Only numbers and ASCII names matter, so stray bytes in other columns are no reason to stop.
-    with Path(path).open(encoding=encoding, errors="replace") as lines:
+    with open_text(path, errors="replace") as file:
+        lines = (line.replace("\N{MINUS SIGN}", "-") for line in file)
+        rows = Rows(lines, lambda name: _FIELDS.get(_plain(name)), _REQUIRED)
+        reader = _Reader(rows, time_unit, hash_block_size)
         try:
-            arrivals = list(itertools.islice(reader.arrivals(lines), limit))
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}" if error.doc.lstrip().startswith("[") else reader.place
-            raise ValueError(
-                f"{path}, {place}: not valid JSON at column {error.colno}: {error.msg}"
-            ) from None
+            arrivals = list(map(reader.arrival, itertools.islice(rows, limit)))
         except (ValueError, csv.Error, RecursionError) as error:
-            raise ValueError(f"{path}, {reader.place}: {error}") from None
+            raise ValueError(f"{path}, {rows.place}: {error}") from None
     if not arrivals:
         raise ValueError(
             f"{path} has no requests. It needs a CSV header or JSON keys such as arrival_time, "
@@ -72,60 +66,29 @@ def read_workload(
 
 
 class _Reader:
-    def __init__(self, time_unit: str | None, block_size: int) -> None:
-        self.place = "line 1"
+    def __init__(self, rows: Rows, time_unit: str | None, block_size: int) -> None:
+        self._rows = rows
         self._time_unit = time_unit
         self._block_size = block_size
-        self._has_decimal_comma = False
         self._time_kind: str | None = None
         self._ignored: dict[str, None] = {}
         self._block_ids: dict[str, int] = {}
-
-    def arrivals(self, lines: Iterable[str]) -> Iterator[Arrival]:
-        numbered = self._count(lines)
-        rows: Iterator[_Row]
-        for line in numbered:  # titles and comments may come first
-            # A comment starts with "# ", which a spreadsheet's "#N/A" in the first column does not.
-            text, rest = (
-                line.lstrip(),
-                itertools.chain([line], (x for x in numbered if not re.match(r"#\s", x))),
-            )
-            if text.startswith("{"):
-                rows = (_json_row(json.loads(line.strip())) for line in rest if line.strip())
-            elif re.match(r"\[\s*({|$)", text):
-                rows = self._array_rows(json.loads("".join(rest)))
-            elif delimiter := _header_delimiter(line):
-                self._has_decimal_comma = delimiter == ";"
-                rows = _csv_rows(rest, delimiter)
-            else:
-                continue
-            yield from map(self._arrival, rows)
 
     def notes(self) -> list[str]:
         notes = [f"Ignored columns: {', '.join(self._ignored)}."] if self._ignored else []
         return notes + ["No time column: all requests arrive at once."] * (self._time_kind == "no time")
 
-    def _count(self, lines: Iterable[str]) -> Iterator[str]:
-        for number, line in enumerate(lines, 1):
-            self.place = f"line {number}"
-            yield line.lstrip("\ufeff").replace("\N{MINUS SIGN}", "-")
-
-    def _array_rows(self, records: list[Any]) -> Iterator[_Row]:
-        for number, record in enumerate(records, 1):
-            self.place = f"record {number}"
-            yield _json_row(record)
-
-    def _arrival(self, row: _Row) -> Arrival:
+    def arrival(self, row: Row) -> Arrival:
         cells: dict[str, tuple[str, str]] = {}
         for name, value in row:
             field, text = _FIELDS.get(_plain(name)), "" if value is None else str(value).strip()
-            if field in cells:
+            if field in cells and cells[field] != (name.strip(), text):
                 raise ValueError(f"{cells[field][0]} and {name} mean the same: keep one of them")
             if text and field:
                 cells[field] = (name.strip(), text)
             elif text:
                 self._ignored[name.strip()] = None
-        for field in ("prompt_tokens", "output_tokens"):
+        for field in _REQUIRED:
             if field not in cells:
                 raise ValueError(
                     f"no value for {field}, which may be called {_COLUMNS[field].replace(' ', ', ')}"
@@ -164,7 +127,7 @@ class _Reader:
         return seconds
 
     def _number(self, name: str, text: str) -> float:
-        plain = text.replace(",", ".") if self._has_decimal_comma else text
+        plain = text.replace(",", ".") if self._rows.delimiter == ";" else text
         if re.fullmatch(_GROUPED + r"\.\d+", plain):
             plain = re.sub(r"[^\d.]", "", plain)
         number = _float(plain)
@@ -176,31 +139,6 @@ class _Reader:
         """Renumbers the ids, which may be huge numbers or digests."""
         ids = self._block_ids
         return tuple(ids.setdefault(name, len(ids)) for name in re.findall(r"[\w.+/=-]+", text))
-
-
-def _header_delimiter(line: str) -> str | None:
-    for delimiter in ",;\t|":
-        if {"prompt_tokens", "output_tokens"} <= {
-            _FIELDS.get(_plain(name)) for name in line.split(delimiter)
-        }:
-            return delimiter
-    return None
-
-
-def _csv_rows(lines: Iterable[str], delimiter: str) -> Iterator[_Row]:
-    records = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    header = next(records)
-    for cells in records:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise ValueError(f"{len(cells)} values, but the header has {len(header)}")
-        if any(cell.strip() for cell in cells) and cells != header:  # joined files repeat the header
-            yield list(zip(header, cells, strict=False))
-
-
-def _json_row(record: object) -> _Row:
-    if not isinstance(record, dict):
-        raise ValueError(f"a request must be a JSON object, got {reprlib.repr(record)}")
-    return list(record.items())
 
 
 def _float(text: str) -> float:

@@ -1,6 +1,8 @@
 """`pagejax simulate`, and the workload files that it reads."""
 
 import json
+import os
+import subprocess
 
 import pytest
 from absl import flags
@@ -8,9 +10,11 @@ from absl import flags
 from pagejax.runtime.cli.simulate import command as simulate
 from pagejax.runtime.cli.simulate.workload_file import read_workload
 from pagejax.scheduler.simulation.workload import Arrival
+from tests.support.engines import binary
 
 HEADER = "arrival_time,prompt_tokens,output_tokens\n"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+NOTED = "input_len,output_len,note\n"
 
 
 def run(*arguments):
@@ -37,6 +41,9 @@ def save(tmp_path):
         'Load test\r\n\r\n"Arrival Time";Prompt Tokens;Output Tokens;\r\n'
         "1 000,0;1 200;5;\r\n;;;\r\n1001,5;30;0;\r\n",
         HEADER.replace(",", "\t") + '0\t"1,200"\t5.0\n' + HEADER.replace(",", "\t") + "1.5e0\t 30\t0\n",
+        "Time (s), local|arrival_time|input_len|Cost, USD|output_len\na|0|1200|1,5|5\nb|1.5|30|2,5|0\n",
+        HEADER.replace(",", ",\t") + "0,\t1200,\t5\n1.5,\t30,\t0\n",
+        "sep=;\n" + HEADER.replace(",", ";") + '0;1200;5\n# a "note\n1,5;30;0\n',
         AZURE + "2023-11-16 23:59:59.2500000,1200,5\n2023-11-17 00:00:00.7500000,30,0\n",
         AZURE + "2024-05-10 00:00:00+00:00,1200,5\n2024-05-10 02:00:01.500000+02:00,30,0\n",
         "Timestamp,Model,Request tokens,Response tokens\n5,a,1200,5\n6.5,b,30,0\n",
@@ -48,6 +55,31 @@ def save(tmp_path):
 )
 def test_one_workload_as_people_save_it(text, encoding, save):
     assert read_workload(save(text, encoding))[0] == [Arrival(0, 1200, 5), Arrival(1.5, 30, 0)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ['"a\n# b"', '"a\n# b\n\n9,9,c" ', '"a ""b""\n' + NOTED + '"', '5" disk', '"a" b', "x" * 200_000],
+    ids=lambda cell: cell[:12],
+)
+def test_no_cell_costs_a_row(cell, save):
+    arrivals, _ = read_workload(save(f"{NOTED}1,1,a\n2,1,{cell}\n3,1,c\n4,1,d\n"))
+    assert [arrival.prompt_tokens for arrival in arrivals] == [1, 2, 3, 4]
+
+
+def test_a_workload_from_a_pipe_is_read_whole():
+    reader, writer = os.pipe()
+    os.write(writer, (HEADER + "0,1,1\n" * 2000).encode())
+    os.close(writer)
+    with open(reader, "rb"):
+        assert len(read_workload(f"/dev/fd/{reader}")[0]) == 2000
+
+
+def test_it_imports_neither_jax_nor_numpy():
+    options = binary("simulate", "--num_prompts=2", cache="", PYTHONPROFILEIMPORTTIME="1")
+    log = subprocess.run(**options, capture_output=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "absl" in imported and not imported & {"jax", "numpy"}
 
 
 def test_optional_columns_and_notes(save):
@@ -76,6 +108,14 @@ def test_optional_columns_and_notes(save):
         (AZURE + "1500,1,1\n", "line 2: .*--time_unit"),
         ("input_len,prompt_tokens,output_len\n1,2,3\n", "input_len and prompt_tokens mean the same"),
         ('{"input_len": 1, "output_len": 1}\n{"input_len": 1,\n', "line 2: not valid JSON"),
+        (NOTED + '1,1,a\n1,1,"b\n1,1,c\n', "line 3: a quote opens here"),
+        (NOTED + '1,1,"b\n1,1,c\n1,1,"d"\n', "line 2: a quote opens here"),
+        (NOTED + '1,1,"b\nc"\nx,1,"d\ne"\n', "line 4: input_len must be a whole number"),
+        ("note,input_len,output_len\na,1,1\n# b,1,1\n", "line 3: is this a comment or a request"),
+        ("0,1,1\n" + HEADER + "1,1,1\n", "line 1: .*above the header"),
+        ('"input_len": 1, "output_len": 1}\n{"input_len": 1, "output_len": 1}', "line 1: .*damaged"),
+        ('{"input_len": 1, "output_len": 1, "input_len": 2}', "line 1: input_len and input_len"),
+        ('Title\n[\n{"input_len": 1, "output_len": 1},\n# note\n{oops}]', "line 5: not valid JSON"),
         ('{"input_len": 1, "output_len": 1}\n3\n', "line 2: a request must be a JSON object"),
     ],
 )

@@ -66,6 +66,14 @@ def test_a_synthetic_workload_has_the_stated_moments(burstiness, variation):
     assert statistics.fmean(a.priority == 3 for a in arrivals) == pytest.approx(0.75, rel=0.05)
 
 
+def test_a_seed_keeps_its_workload():
+    """The figures in the docs rest on it."""
+    options = {"priority_mix": {0: 1, 3: 3}, "shared_prefix_len": 8, "num_prefixes": 4, "burstiness": 0.5}
+    last = synthetic_workload(100, 20, seed=3, **options)[-1]
+    drawn = (round(last.time, 6), last.prompt_tokens, last.output_tokens, last.priority, last.blocks)
+    assert drawn == (4.681778, 1068, 160, 3, (0,))
+
+
 @pytest.mark.parametrize(("num_ranks", "limit"), [(1, 0.03), (4, 0.08)])
 def test_a_saturated_chat_workload_recomputes_little(num_ranks, limit):
     arrivals = synthetic_workload(150 * num_ranks, math.inf, input_len=200, output_len=200)
