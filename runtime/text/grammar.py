@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Literal
 
 import llguidance
+import llguidance.numpy
 import numpy as np
 
 from pagejax.errors import InvalidRequestError, check_text
@@ -16,6 +17,7 @@ from pagejax.runtime.values.sampling_params import StructuredOutputsParams
 
 _FIELD = "structured_outputs"
 _CACHED_GRAMMARS = 256
+_NOT_TEXT = b"\xff"  # how llguidance marks a special token
 _Format = Literal["lark", "grammar", "regex", "choice", "json"]
 
 
@@ -34,8 +36,7 @@ class Grammar:
 
     def fill_mask(self, allowed: np.ndarray, row: int) -> None:
         """Sets one bit per token in `allowed[row]`, int32 [rows, vocab / 32]."""
-        # The mask is longer if the tokenizer has tokens that the model lacks.
-        allowed[row] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, allowed.shape[1])
+        llguidance.numpy.fill_next_token_bitmask(self._matcher, allowed, row)
 
     def advance(self, token: int) -> str | None:
         """Consumes a token. Returns the cause if the grammar has failed."""
@@ -57,7 +58,8 @@ class GrammarCompiler:
     """Any thread may compile, and llguidance releases the GIL while it does."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, sorted(eos_token_ids)
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # holds no lock on a miss
@@ -70,18 +72,16 @@ class GrammarCompiler:
         """The token trie, built on first use."""
         if self._tokenizer is None or not self._eos_token_ids:
             raise InvalidRequestError(f"{_FIELD} needs a tokenizer and an EOS token.", _FIELD)
+        if self._tokenizer.marks_word_ends:
+            raise InvalidRequestError(
+                f"{_FIELD} cannot use a tokenizer that marks the ends of words.", _FIELD
+            )
         with self._lock:
             if self._vocabulary is None:
-                try:
-                    self._vocabulary = llguidance.LLTokenizer(
-                        self._tokenizer.backend.to_str(),
-                        n_vocab=max(self._vocab_size, self._tokenizer.num_ids),
-                        eos_token=self._eos_token_ids,
-                    )
-                except ValueError as error:
-                    raise InvalidRequestError(
-                        f"{_FIELD} cannot use this tokenizer: {error}", _FIELD
-                    ) from None
+                spelling = _Spelling(self._tokenizer, self._vocab_size, self._eos_token_ids)
+                self._vocabulary = llguidance.LLTokenizer(
+                    llguidance.TokenizerWrapper(spelling), eos_token=self._eos_token_ids
+                )
             return self._vocabulary
 
     def _compile(self, kind: _Format, text: str, strict: bool) -> Grammar:
@@ -91,6 +91,37 @@ class GrammarCompiler:
         if matcher.is_error():
             raise InvalidRequestError(f"{_FIELD} does not compile: {matcher.get_error()[:500]}", _FIELD)
         return Grammar(matcher)
+
+
+class _Spelling:
+    """The model's tokens for llguidance, with the very bytes that the detokeniser will write.
+
+    llguidance could read tokenizer.json itself. But it would then force tokens that the grammar rejects,
+    wherever encoding changes a text: by a leading space, by normalising, or by finding a special token.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self.eos_token_id = eos_token_ids[0]
+        # A marker such as <tool_call> is no text either: a grammar has to name it.
+        for token, added in tokenizer.backend.get_added_tokens_decoder().items():
+            if token < vocab_size and (added.special or added.content[:1] + added.content[-1:] == "<>"):
+                self.tokens[token] = _NOT_TEXT + added.content.encode()
+        self._byte_ids = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+        self._leads = {lead: len(self._encode(lead)) for lead in ("", "\x02")}  # this takes the leading space
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens that spell exactly `text`, as near as can be to those that the model is used to."""
+        for lead, num_lead_tokens in self._leads.items():
+            tokens = self._encode(lead + text)[num_lead_tokens:]
+            if b"".join(self.tokens[t] for t in tokens if t < len(self.tokens)) == text.encode():
+                return tokens
+        if half := len(text) // 2:
+            return self(text[:half]) + self(text[half:])
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]
 
 
 def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:

@@ -57,7 +57,7 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._swallows_blanks = any(token.lstrip or token.rstrip for token in added.values())
         decoder = repr(self.backend.decoder)
-        self._has_byte_fallback, self._marks_word_ends = "ByteFallback" in decoder, "BPEDecoder" in decoder
+        self._has_byte_fallback, self.marks_word_ends = "ByteFallback" in decoder, "BPEDecoder" in decoder
         # What the tokens seen so far add after any whole character, special ones and parts of one aside.
         self.plain_texts: dict[int, str] = {}
         self.token_bytes = functools.cache(self._find_bytes)
@@ -94,7 +94,7 @@ class Tokenizer:
 
     def bytes_after(self, previous: int | None, token_id: int) -> bytes:
         """What a token adds after another. At the start of a text, None, it may lose its leading space."""
-        if previous is None or self._marks_word_ends:
+        if previous is None or self.marks_word_ends:
             return self._spell(() if previous is None else (previous,), token_id)
         return self.token_bytes(token_id)
 
@@ -163,7 +163,7 @@ class Tokenizer:
         """What the token adds in the middle of a text, which may be part of a character."""
         spelled = self._spell((token_id,), token_id)
         text, rest = self.text_of(spelled)
-        if not (rest or "\ufffd" in text or token_id in self.special_ids or self._marks_word_ends):
+        if not (rest or "\ufffd" in text or token_id in self.special_ids or self.marks_word_ends):
             self.plain_texts[token_id] = text
         return spelled
 

@@ -7,10 +7,12 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
 from tests.support.tiny import write_json
 
@@ -144,3 +146,20 @@ def byte_ids(kind):
 def spell(kind, text):
     """Ids for a text or for bytes, one a byte."""
     return [byte_ids(kind)[byte] for byte in (text.encode() if isinstance(text, str) else text)]
+
+
+@functools.cache
+def compiler_of(kind):
+    return GrammarCompiler(tokenizer_of(kind), tokenizer_of(kind).num_ids, [EOS])
+
+
+def accepts(constraint, text):
+    grammar = compiler_of("byte_level").compile(constraint)
+    return all(grammar.advance(token) is None for token in spell("byte_level", text)) and grammar.is_complete
+
+
+def allowed_ids(grammar, vocab_size):
+    mask = np.zeros((2, -(-vocab_size // 32)), np.int32)
+    grammar.fill_mask(mask, 1)
+    assert not mask[0].any()
+    return np.flatnonzero(np.unpackbits(mask[1].view(np.uint8), bitorder="little")[:vocab_size]).tolist()
