@@ -111,14 +111,16 @@ def test_logprobs_under_top_k_are_strict_json(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_stop_strings(complete, stream):
     def finish(**fields):
-        answer = complete(stream=stream, **forced("XABCD"), **fields)
+        answer = complete(stream=stream, **forced("XABCD") | fields)
         parts = [chunk.choices[0] for chunk in (answer if stream else [answer])]
         return "".join(part.text for part in parts), parts[-1].finish_reason, parts[-1].stop_reason
 
     assert finish(stop="AB") == ("X", "stop", "AB")
     assert finish(stop=["AB"], include_stop_str_in_output=True) == ("XAB", "stop", "AB")
     assert finish(stop="DZ", max_tokens=5) == ("XABCD", "length", None)
-    assert finish(stop_token_ids=[ord("C")]) == ("XAB", "stop", ord("C"))
+    stop_token = {"stop_token_ids": [ord("C")], "logit_bias": {ord("C"): 100}}
+    assert finish(**stop_token, **forced("XAB")) == ("XAB", "stop", ord("C"))
+    assert finish(**stop_token) == ("XABCD", "stop", ord("C"))  # it ends only an answer that is complete
 
 
 def test_no_chunk_holds_part_of_a_character(complete):
