@@ -131,6 +131,7 @@ def test_self_check_catches_a_wrong_backend(monkeypatch, head_dim, faulty, messa
         self_check(head_dim)
 
 
+@pytest.mark.slow
 def test_example(capsys):
     runpy.run_path(str(Path(__file__).parents[3] / "examples" / "kernel_alone.py"), run_name="__main__")
     errors = [float(line.split(", ")[-1].split()[0]) for line in capsys.readouterr().out.splitlines()]

@@ -27,9 +27,20 @@ from tests.pallas_kernels.attention.cases import (
 
 SMALL_BLOCKS = BlockSizes(decode_kv=128, prefill_q=16, prefill_kv=128)
 LONG = {"lengths": [(1, 1100), (40, 700), (1, 3), (18, 18), (1, 513)], "max_pages": 80, "num_pages": 160}
+QUICK_ON_EVERY_BACKEND = ("test_decode_only", "test_every_option_at_once")
 
 
-@pytest.fixture(scope="module", params=[*TESTED_BACKENDS, *["xla-loops"] * ON_CPU])
+def pytest_generate_tests(metafunc):
+    """The C++ kernel takes no compiling. Any other backend takes seconds for each new shape or option."""
+    is_quick = metafunc.function.__name__ in QUICK_ON_EVERY_BACKEND
+    backends = [
+        pytest.param(name, marks=[] if is_quick or name == "xla" else [pytest.mark.slow])
+        for name in [*TESTED_BACKENDS, *["xla-loops"] * ON_CPU]
+    ]
+    metafunc.parametrize("backend", backends, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def backend(request):
     with xla_alone() if request.param == "xla-loops" else contextlib.nullcontext():
         yield request.param.removesuffix("-loops")
@@ -53,6 +64,13 @@ def test_decode_only(backend, scenario):
     check(backend, make_problem(SCENARIOS[scenario], num_tokens=8), decode_only=True)
 
 
+@pytest.mark.parametrize("lengths", [SCENARIOS["mixed"], [(1, 600), (0, 9), (30, 420), (3, 3)], []])
+def test_every_option_at_once(backend, lengths):
+    problem = make_problem(lengths, num_heads=3, num_kv_heads=1, num_tokens=40, max_pages=40, num_pages=72)
+    check(backend, problem, np.int8, sliding_window=300, scale=0.3, soft_cap=2.0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[(1, 40)], [(0, 5), (1, 17)], []])
 def test_batch_of_one_token(backend, lengths):
     check(backend, make_problem(lengths, num_tokens=1))
@@ -63,6 +81,7 @@ def test_sizes_that_are_no_power_of_two(backend):
     check(backend, make_problem(lengths, num_tokens=37, max_seqs=3, max_pages=5, num_pages=11))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim", "dtype"),
     [
@@ -102,12 +121,14 @@ def test_int8_cache_under_bfloat16_decodes(backend):
     check(backend, problem, np.int8, decode_only=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page_size", [1, 4, 128])
 def test_page_sizes(backend, page_size):
     skip_if_refused(backend, page_size, np.float32)
     check(backend, make_problem(page_size=page_size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sliding_window", [1, 20])
 @pytest.mark.parametrize("scenario", ["mixed", "late_chunk", "decodes"])
 def test_sliding_window(backend, scenario, sliding_window):
@@ -118,6 +139,7 @@ def test_scale_and_soft_cap(backend):
     check(backend, make_problem(), scale=0.3, soft_cap=2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sliding_window", [None, 300])
 def test_long_contexts_over_many_blocks(backend, sliding_window):
     check(backend, make_problem(**LONG), block_sizes=SMALL_BLOCKS, sliding_window=sliding_window)
@@ -180,6 +202,7 @@ def test_read_and_write_pages(backend, dtype, tolerance):
     assert not read[:, 2].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
 def test_ranks_and_heads_under_shard_map(backend, cache_dtype):
     ranks, shards = min(2, jax.device_count()), 2 if jax.device_count() >= 4 else 1

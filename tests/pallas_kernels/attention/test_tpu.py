@@ -52,12 +52,14 @@ def finds_race(attend, dma_mode="on_wait", **options):
     return interpreter.races.races_found
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(("cache_dtype", "dma_mode"), [("float32", "on_wait"), ("int8", "eager")])
 def test_no_dma_races(cache_dtype, dma_mode):
     assert not finds_race(check, cache_dtype=cache_dtype, dma_mode=dma_mode)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.usefixtures("fresh_interpreter")
 def test_the_detector_finds_a_slot_reused_before_it_has_drained(monkeypatch):
@@ -88,6 +90,7 @@ def cache_traffic(monkeypatch):
     return traffic
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("lengths", "options", "pages_read", "strips_written"),
@@ -108,6 +111,7 @@ def test_only_the_pages_that_are_seen_move(cache_traffic, lengths, options, page
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cache_dtype", "page_size"), [("float32", 8), ("int8", 8), ("int8", 256)])
 def test_tiles_and_blocks_at_the_extreme_page_sizes(cache_dtype, page_size):
     shapes = {"page_size": page_size, "max_pages": 768 // page_size, "num_pages": 4 + 1280 // page_size}
@@ -115,6 +119,7 @@ def test_tiles_and_blocks_at_the_extreme_page_sizes(cache_dtype, page_size):
     check("tpu", problem, cache_dtype, block_sizes=BlockSizes(decode_kv=256, prefill_q=32, prefill_kv=128))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sliding_window", [150, 2**31 - 1])
 def test_a_tile_of_several_windows_of_rows(sliding_window):
     """Groups of 7 in a tile of 176 tokens are 1232 rows: the last window overlaps the one before."""
@@ -124,6 +129,7 @@ def test_a_tile_of_several_windows_of_rows(sliding_window):
     check("tpu", problem, block_sizes=blocks, sliding_window=sliding_window)
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_wrong_page_id_moves_nothing_outside_the_cache():
     """The chip's bounds checks are off. The interpreter raises where they would."""

@@ -1,6 +1,7 @@
 """What only the Triton backend has: splits and their merge, the fused write, plans and the tuning table."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -40,6 +41,7 @@ def live_tiles(columns):
     return [tile for tile in tiles if tile.num_tokens]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sliding_window", [None, 150])
 def test_drafts_and_chunks_across_the_edges_of_blocks(sliding_window):
     # The first rows of (8, 260) see none of the last block; 8 and 9 tokens go to different kernels.
@@ -47,12 +49,14 @@ def test_drafts_and_chunks_across_the_edges_of_blocks(sliding_window):
     check("triton", make_problem(lengths, **LONG), block_sizes=SMALLEST, sliding_window=sliding_window)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
 def test_the_last_split_writes_the_new_token(cache_dtype):
     lengths = [(1, 257), (1, 256), (0, 300), (1, 640), (1, 129)]
     check("triton", make_problem(lengths, num_tokens=4, **LONG), cache_dtype, decode_only=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sliding_window", [None, 300])
 def test_a_short_chunk_after_a_long_context_is_split(sliding_window):
     problem = make_problem([(10, 640), (1, 300), (9, 9)], **LONG)
@@ -62,11 +66,13 @@ def test_a_short_chunk_after_a_long_context_is_split(sliding_window):
     check("triton", problem, block_sizes=SMALLEST, sliding_window=sliding_window)
 
 
+@pytest.mark.slow
 def test_more_splits_than_one_merge_step_takes():
     shapes = {"num_heads": 32, "num_kv_heads": 1, "head_dim": 128, "max_pages": 64, "num_pages": 64}
     check("triton", make_problem([(1, 1000)], num_tokens=3, max_seqs=1, **shapes), decode_only=True)
 
 
+@pytest.mark.slow
 def test_pages_behind_the_window_are_never_read():
     problem = make_problem([(8, 260), (30, 290), (1, 400)], **LONG)
     settings = {"block_sizes": SMALLEST, "sliding_window": 150}
@@ -78,6 +84,7 @@ def test_pages_behind_the_window_are_never_read():
     np.testing.assert_array_equal(run("triton", problem, **settings).out, expected)
 
 
+@pytest.mark.slow
 def test_small_values_survive_an_int8_cache_under_float16():
     problem = make_problem(SCENARIOS["decodes"], num_tokens=8, dtype=np.float16)
     expected = run("triton", problem, np.int8, decode_only=True).out
@@ -85,6 +92,12 @@ def test_small_values_survive_an_int8_cache_under_float16():
     problem.v_pages[:] /= 1024
     out = run("triton", problem, np.int8, decode_only=True).out
     assert np.linalg.norm(1024 * out.astype(float) - expected) < 2e-3 * np.linalg.norm(expected.astype(float))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def split_decodes(batch, tiling, sliding_window):
+    tiles = triton_plans.decode_tiles(batch, 1, options(sliding_window))
+    return triton_plans.split_keys(tiles, 64, tiling, (8, 8))
 
 
 @pytest.mark.parametrize("sliding_window", [None, 1000])
@@ -96,8 +109,7 @@ def test_splits_read_each_visible_key_once_in_even_shares(kv_lens, sliding_windo
         num_seqs=len(kv_lens),
     )
     tiling = Tiling(q_tokens=1, kv_tokens=64, num_warps=4, num_stages=3, programs=64)
-    tiles = triton_plans.decode_tiles(batch, 1, options(sliding_window))
-    splits, partials, _ = triton_plans.split_keys(tiles, 64, tiling, (8, 8))
+    splits, partials, _ = jax.device_get(split_decodes(batch, tiling, sliding_window))
     used = [partial for partial in partials[splits.num_tokens > 0].tolist() if partial >= 0]
     assert used == list(range(len(used))) and len(used) <= 2 * 64
     splits = live_tiles(splits)
@@ -110,7 +122,7 @@ def test_splits_read_each_visible_key_once_in_even_shares(kv_lens, sliding_windo
 
 def test_prefill_tiles_stop_at_the_diagonal_and_start_at_the_window():
     batch = make_problem([(1, 9), (40, 100), (8, 8)]).batch
-    plan = triton_plans.prefill_tiles(batch, num_tokens=64, min_tokens=9, tile_tokens=16, options=options(70))
+    plan = jax.jit(triton_plans.prefill_tiles, static_argnums=(1, 2, 3, 4))(batch, 64, 9, 16, options(70))
     spans = [(tile.first_token, tile.num_tokens, tile.kv_start, tile.kv_end) for tile in live_tiles(plan)]
     assert spans == [(33, 8, 23, 100), (17, 16, 7, 92), (1, 16, 0, 76)]
 

@@ -41,12 +41,12 @@ def compile_layers(tokens=32, kv_heads=3, dtype="float32", max_pages=8, decode_o
     ("tokens", "kv_heads", "dtype", "options"),
     [
         (1, 3, "float32", CPU_COMPILER_OPTIONS),
-        (1, 1, "float32", CPU_COMPILER_OPTIONS),
-        (1, 1, "int8", None),
-        (1, 3, "float16", None),
-        (2, 1, "bfloat16", CPU_COMPILER_OPTIONS),
-        (256, 3, "float32", None),
-        (256, 3, "int8", CPU_COMPILER_OPTIONS),
+        pytest.param(1, 1, "float32", CPU_COMPILER_OPTIONS, marks=pytest.mark.slow),
+        pytest.param(1, 1, "int8", None, marks=pytest.mark.slow),
+        pytest.param(1, 3, "float16", None, marks=pytest.mark.slow),
+        pytest.param(2, 1, "bfloat16", CPU_COMPILER_OPTIONS, marks=pytest.mark.slow),
+        pytest.param(256, 3, "float32", None, marks=pytest.mark.slow),
+        pytest.param(256, 3, "int8", CPU_COMPILER_OPTIONS, marks=pytest.mark.slow),
     ],
 )
 def test_donated_cache_is_never_copied(tokens, kv_heads, dtype, options):
@@ -58,11 +58,13 @@ def test_donated_cache_is_never_copied(tokens, kv_heads, dtype, options):
         assert math.prod(map(int, shape.split(","))) % cache.num_pages
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_width_of_the_page_table():
     narrow, wide = (compile_layers(max_pages=width)[0].memory_analysis() for width in (8, 8192))
     assert wide.temp_size_in_bytes <= 1.05 * narrow.temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [CPU_COMPILER_OPTIONS, None])
 def test_decodes_read_pages_in_place(options):
     compiled, _ = compile_layers(decode_only=True, options=options)
@@ -70,6 +72,7 @@ def test_decodes_read_pages_in_place(options):
     assert compiled.memory_analysis().temp_size_in_bytes < one_pass_of_keys
 
 
+@pytest.mark.slow
 def test_compiler_options_take_effect():
     """They are experimental, and XLA ignores the name of a pass that it no longer has."""
     text = compile_layers(tokens=2, options=CPU_COMPILER_OPTIONS)[0].as_text()
@@ -80,6 +83,8 @@ def test_compiler_options_take_effect():
     assert "ynn" not in row_sums.lower(jnp.ones((256, 256))).compile().as_text()
 
 
+@pytest.mark.optimised
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["mixed", "full"])
 def test_compiler_options_leave_the_answer_right(scenario):
     problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)

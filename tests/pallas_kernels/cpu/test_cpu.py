@@ -78,6 +78,7 @@ def test_a_product_can_be_differentiated_and_mapped():
         np.testing.assert_allclose(own, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_attention_has_the_forward_derivative_of_the_loops():
     problem, cache = make_problem([(1, 1), (9, 9)], num_tokens=10), new_kv_cache(32, 16, 2, 64, "float32")
 
@@ -92,6 +93,7 @@ def test_attention_has_the_forward_derivative_of_the_loops():
     np.testing.assert_allclose(own, derivative(BlockSizes(decode_kv=64)), atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_both_kernels_run_inside_shard_map():
     mesh, problem = jax.make_mesh((1,), ("x",), (AxisType.Auto,)), make_problem()
     cache, heads = new_kv_cache(32, 16, 2, 64, "float32"), P(None, "x")
@@ -119,7 +121,11 @@ def test_threads_share_the_pool():
 
 
 @pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16", "float16", "int8"])
-@pytest.mark.parametrize("options", [{}, {"sliding_window": 300, "soft_cap": 3.0}], ids=["plain", "window"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({}, marks=pytest.mark.slow), {"sliding_window": 300, "soft_cap": 3.0}],
+    ids=["plain", "window"],
+)
 def test_kernel_attends_long_contexts(cache_dtype, options):
     check("xla", make_problem(**LONG, head_dim=80), cache_dtype, **options)
 
@@ -158,6 +164,7 @@ def test_kernel_survives_a_batch_of_junk():
     assert set(np.unique(outputs)) == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head_dim", "block_sizes", "is_called"),
     [(64, None, True), (24, None, False), (64, BlockSizes(decode_kv=64), False)],
@@ -170,6 +177,7 @@ def test_which_attention_calls_the_kernel(head_dim, block_sizes, is_called):
     check("xla", problem, block_sizes=block_sizes)
 
 
+@pytest.mark.slow
 def test_the_engine_s_decode_step_calls_both_kernels(tmp_path):
     engine = blueprint(tmp_path, TINY | {"intermediate_size": 128}, num_pages=128)
     text, num_layers = (
@@ -180,6 +188,7 @@ def test_the_engine_s_decode_step_calls_both_kernels(tmp_path):
     assert text.count('custom_call_target="pagejax_linear"') == 7 * num_layers + 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors_with_no_folder_to_cache_in(flag, tmp_path):
@@ -193,6 +202,7 @@ def test_narrower_vectors_with_no_folder_to_cache_in(flag, tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_a_library_is_built_once_for_each_compiler_and_a_failure_leaves_nothing(tmp_path):
     compiler = shlex.split(COMPILER)
     library = build.build(compiler, tmp_path)
@@ -203,6 +213,7 @@ def test_a_library_is_built_once_for_each_compiler_and_a_failure_leaves_nothing(
     assert list(tmp_path.iterdir()) == [library]
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_built_anew_by_a_wrapped_compiler(tmp_path):
     compiler = ["nice", *shlex.split(COMPILER)]
     library = build.build(compiler, tmp_path)
