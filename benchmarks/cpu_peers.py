@@ -35,11 +35,11 @@ def load_peer(name: str, args: argparse.Namespace) -> Runner:
         from benchmarks.cpu_llama import LlamaCpp
 
         return LlamaCpp(folder, args.threads, name.endswith("flash"), args.llama_kv_dtype)
-    from benchmarks.cpu_transformers import ContinuousBatching, Generate, load
+    from benchmarks.cpu_transformers import CPU_BATCHING, ContinuousBatching, Generate, load
 
     if name == "generate":
         return Generate(load(folder, args.threads), args.generate_mixed_batch_size)
-    return ContinuousBatching(folder, args.threads)
+    return ContinuousBatching(load(folder, args.threads), CPU_BATCHING)
 
 
 def race(runners: dict[str, Runner], job: Job, rounds: int, llm: LLM) -> dict[str, float]:

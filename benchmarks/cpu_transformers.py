@@ -7,6 +7,9 @@ import transformers
 
 from benchmarks.cpu_workloads import Job
 
+# Its attention is dense over all the tokens of a step, so small steps are its fastest.
+CPU_BATCHING = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 256}
+
 
 class Generate:
     """Static batches of requests with like prompt lengths, which wastes the least on padding."""
@@ -36,12 +39,9 @@ class Generate:
 
 
 class ContinuousBatching:
-    def __init__(self, folder: Path, threads: int) -> None:
-        self._model = load(folder, threads)
-        # Its attention is dense over all the tokens of a step, so small steps are its fastest.
-        self._config = transformers.ContinuousBatchingConfig(
-            page_size=32, num_blocks=1024, max_batch_tokens=256, allow_block_sharing=False
-        )
+    def __init__(self, model: transformers.PreTrainedModel, settings: dict[str, int]) -> None:
+        self._model = model
+        self._config = transformers.ContinuousBatchingConfig(**settings, allow_block_sharing=False)
 
     def __call__(self, job: Job) -> list[list[int]]:
         outputs = {}

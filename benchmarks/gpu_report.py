@@ -1,11 +1,12 @@
-"""Tests and measures pagejax on the accelerator at hand, in under ten minutes and without a network.
+"""Tests and measures pagejax on the accelerator at hand, without a network.
 
     python benchmarks/gpu_report.py --output report.json
     python benchmarks/gpu_report.py --parts sweep --update-table    # tunes the kernels for this GPU
     python benchmarks/gpu_report.py --toy                           # proves the script on a CPU
 
-It serves GPUs and TPUs. Each part runs in a process of its own, and the report is rewritten after each,
-so a crash costs no other result. The exit status is 1 if a part failed; a missed target is only reported.
+It serves GPUs and TPUs. The parts that say most run first, each in a process of its own, and the report is
+rewritten after each, so a crash costs no other result. The exit status is 1 if a part failed; a missed
+target is only reported.
 """
 
 import argparse
@@ -29,7 +30,10 @@ PARTS = {
     "sweep": 150,
     "attention": 150,
     "engine": 240,
-    "engine_peer": 150,
+    "small_model": 90,
+    "experts": 240,
+    "throughput": 300,
+    "engine_peer": 300,
 }
 
 

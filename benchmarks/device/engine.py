@@ -1,8 +1,6 @@
-"""Times the engine on Llama-3-8B's shapes: decode steps against the bandwidth floor, and a mixed job."""
+"""Times the engine on Llama-3-8B's shapes: its steps against the card's limits, and a mixed job."""
 
-import os
 import statistics
-import tempfile
 import time
 from typing import Any
 
@@ -10,110 +8,101 @@ import jax
 import numpy as np
 
 from benchmarks.cpu_workloads import random_job, run_pagejax
-from benchmarks.device import ceilings
+from benchmarks.device import ceilings, engine_job, steps
 from benchmarks.device.context import Context, check_target
-from benchmarks.device.engine_job import mixed_job, write_config
-from benchmarks.device.timing import kernel_seconds
+from benchmarks.device.timing import median_seconds
+from benchmarks.device.workloads import random_normal
 from pagejax import LLM, SamplingParams
-from pagejax.models import open_model
+from pagejax.models.step_form import StepForm
 
-_SAMPLING: dict[str, dict[str, Any]] = {
-    "greedy": {"temperature": 0},
-    "temperature": {"temperature": 0.8},
-    "top_p": {"temperature": 0.8, "top_p": 0.9},
-}
+_WARM = {"temperature": 0.8}
+# Batch, prompt length, sampling, and the target for floor / time.
+_DECODES: list[tuple[int, int, dict[str, float], float | None]] = [
+    (64, 1024, {}, 0.92),
+    (1, 1024, {}, 0.92),
+    (64, 1024, _WARM, None),
+    (64, 1024, _WARM | {"top_p": 0.9}, None),
+    (64, 4096, {}, None),
+    (256, 1024, {}, None),
+]
 
 
 def run(context: Context) -> dict[str, Any]:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # as the binary does
-    result: dict[str, Any] = dict(context.describe_device())
+    engine_job.take_whole_device()
+    result: dict[str, Any] = {**context.describe_device(), "decode": [], "targets": []}
     bandwidth = ceilings.measured(context)["bytes_per_second"]
-    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16} if context.toy else {}
-    with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(write_config(folder, context.toy), load_format="dummy", skip_tokenizer_init=True, **sizes)
-        shape = open_model(folder, "dummy").shape
-        if not context.toy:
-            llm.engine.warm_up(show_progress=False)
-        print(f"Compiled in {llm.engine.compile_seconds:.0f} s")
-        result |= {
-            "compile_seconds": llm.engine.compile_seconds,
-            "logprob_error": _logprob_error(llm, folder),
-        }
+    with engine_job.model_folder(engine_job.LLAMA_8B, context.toy) as folder:
+        with engine_job.start(folder, context.toy) as llm:
+            if not context.toy:
+                llm.engine.warm_up(show_progress=False)
+            print(f"Compiled in {llm.engine.compile_seconds:.0f} s")
+            result["compile_seconds"] = llm.engine.compile_seconds
+            sampled = _sample(llm)
+            reads = steps.Reads(folder)
+            for batch, length, sampling, target in [(2, 16, _WARM, 0.92)] if context.toy else _DECODES:
+                if batch * (length + 256) > llm.engine.num_pages * llm.engine.page_size:
+                    print(f"{batch} x {length} tokens do not fit this device")
+                    continue
+                step = steps.time_decode(llm, batch, length, **sampling)
+                floor = reads.of_step(batch, step["context"]) / bandwidth
+                label = f"decode step, batch {batch}, context {step['context']}, {sampling or 'greedy'}"
+                print(f"{label}: {step['seconds'] * 1e3:.2f} ms, floor {floor * 1e3:.2f} ms")
+                result["decode"].append({"floor_seconds": floor, **step})
+                if target:
+                    result["targets"].append(
+                        check_target(f"{label}: floor / time", floor / step["seconds"], target)
+                    )
+            prefill = result["prefill"] = steps.time_prefill(llm, 16 if context.toy else 2048)
+            result["mixed_tokens_per_second"] = _mixed_rate(llm, context.toy)
 
-    # A step reads every weight but the embedding table, and every key and value.
-    weights = {name: part for name, part in llm.params.items() if name != "embed_tokens"}
-    leaves = jax.tree.leaves(weights)
-    weight_bytes = sum(leaf.nbytes for leaf in leaves)
-    token_bytes = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * leaves[0].dtype.itemsize
-    cases = [(64, 1024, name) for name in _SAMPLING] + [(1, 1024, "greedy"), (64, 4096, "greedy")]
-    result["decode"], result["targets"] = [], []
-    for batch, length, sampling in [(2, 16, "top_p")] if context.toy else [*cases, (256, 1024, "greedy")]:
-        if batch * (length + 256) > llm.engine.num_pages * llm.engine.page_size:
-            print(f"{batch} x {length} tokens do not fit this device")
-            continue
-        step = _time_decode(llm, batch, length, _SAMPLING[sampling])
-        floor = (weight_bytes + batch * step["context"] * token_bytes) / bandwidth
-        label = f"decode step, batch {batch}, context {step['context']}, {sampling}"
-        print(f"{label}: {step['seconds'] * 1e3:.2f} ms, floor {floor * 1e3:.2f} ms")
-        result["decode"].append({"batch": batch, "sampling": sampling, "floor_seconds": floor, **step})
-        if (batch, sampling) == (64, "greedy"):
-            result["targets"].append(check_target(f"{label}: floor / time", floor / step["seconds"], 0.75))
+        # These two need the memory that the engine held.
+        prefill["products_seconds"] = _time_products(folder, prefill["tokens"])
+        label = f"prefill step of {prefill['tokens']}, {prefill['seconds'] * 1e3:.1f} ms: its products / time"
+        result["targets"].append(check_target(label, prefill["products_seconds"] / prefill["seconds"], 0.85))
+        result["logprob_error"] = _logprob_error(folder, *sampled)
+    return result
 
-    job, seconds = mixed_job(context.toy), []
+
+def _mixed_rate(llm: LLM, toy: bool) -> float:
+    job, seconds = engine_job.mixed_job(toy), []
     for _ in range(3):
         start = time.perf_counter()
         run_pagejax(llm, job)
         seconds.append(time.perf_counter() - start)
-    result["mixed_tokens_per_second"] = sum(job.new_tokens) / statistics.median(seconds)
-    print(f"mixed job: {result['mixed_tokens_per_second']:.0f} output tokens/s")
-    return result
+    rate = sum(job.new_tokens) / statistics.median(seconds)
+    print(f"mixed job: {rate:.0f} output tokens/s")
+    return rate
 
 
-def _logprob_error(llm: LLM, folder: str) -> float:
-    """The mean distance of the sampled logprobs from the dense forward's, which only rounding may cause."""
-    prompts, params = (
-        random_job([40, 40], []).prompts,
-        SamplingParams(max_tokens=24, logprobs=0, ignore_eos=True),
-    )
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    tokens = np.array([output.prompt_token_ids + output.outputs[0].token_ids for output in outputs])
-    sampled = [
+def _time_products(folder: str, num_tokens: int) -> float:
+    """All layers' four products in cuBLAS, and nothing between them."""
+    form = StepForm(steps.bind(folder), fuse=True)
+    layers = form.module(form.abstract).params["layers"]
+    sizes = [weight.shape for weight in jax.tree.leaves(layers["0"]) if weight.ndim == 2]
+    pairs = [(random_normal(0, (num_tokens, size[1])), random_normal(1, size)) for size in sizes]
+    options = {"xla_gpu_enable_triton_gemm": False} if jax.default_backend() == "gpu" else {}
+    products = jax.jit(lambda pairs: [x @ weight.T for x, weight in pairs], compiler_options=options)
+    return len(layers) * median_seconds(lambda: products(pairs))
+
+
+def _sample(llm: LLM) -> tuple[np.ndarray, np.ndarray]:
+    """Whole sequences, and the logprobs of their sampled ends."""
+    params = SamplingParams(max_tokens=24, logprobs=0, ignore_eos=True)
+    outputs = llm.generate(random_job([40, 40], []).prompts, params, use_tqdm=False)
+    tokens = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+    logprobs = [
         [next(iter(each.values())).logprob for each in out.outputs[0].logprobs or ()] for out in outputs
     ]
-    head = llm.params["lm_head"]["weight"]
-    logits = open_model(folder, "dummy").bind(head.sharding.mesh, head.dtype).module(llm.params)(tokens)
-    dense = np.take_along_axis(np.asarray(jax.nn.log_softmax(logits[:, 39:-1])), tokens[:, 40:, None], -1)[
-        ..., 0
-    ]
+    return np.array(tokens), np.array(logprobs)
+
+
+def _logprob_error(folder: str, tokens: np.ndarray, sampled: np.ndarray) -> float:
+    """The mean distance of the sampled logprobs from the dense forward's, which only rounding may cause."""
+    model, count = steps.bind(folder), sampled.shape[1]
+    logprobs = jax.nn.log_softmax(model.module(model.load_params())(tokens)[:, -count - 1 : -1])
+    dense = np.take_along_axis(np.asarray(logprobs), tokens[:, -count:, None], -1)[..., 0]
     error = float(np.abs(dense - sampled).mean())
     print(f"Sampled logprobs, which spread by {dense.std():.2f}, are {error:.4f} from the dense forward's")
     if not error < 0.1 * dense.std():
         raise SystemExit("The paged and the dense forward disagree.")
     return error
-
-
-def _time_decode(llm: LLM, batch: int, length: int, sampling: dict[str, Any]) -> dict[str, Any]:
-    """The wall time of `engine.step()`, host included, once all requests decode."""
-    engine, num_steps = llm.engine, 40
-    params = SamplingParams(max_tokens=256, ignore_eos=True, **sampling)
-    for index, prompt in enumerate(random_job([length] * batch, []).prompts):
-        engine.add_request(str(index), prompt, params)
-    while len(engine.step()) < batch:
-        pass
-    times, contexts = [], []
-    for _ in range(num_steps):
-        start = time.perf_counter()
-        outputs = engine.step()
-        times.append(time.perf_counter() - start)
-        contexts.append(length + statistics.mean(len(output.outputs[0].token_ids) for output in outputs))
-    assert len(outputs) == batch
-    profile = kernel_seconds(lambda: [len(engine.step()) for _ in range(10)])
-    slowest = sorted(profile.items(), key=lambda item: -item[1])[:16]
-    for index in range(batch):
-        engine.abort_request(str(index))
-    return {
-        "context": round(statistics.median(contexts)),
-        "seconds": statistics.median(times),
-        "busy_seconds": sum(profile.values()) / 10,
-        "kernel_seconds": {name[:80]: seconds / 10 for name, seconds in slowest},
-    }

@@ -1,13 +1,13 @@
-"""Runs the engine's mixed job through transformers' `generate`, at the best of a few batch sizes."""
+"""Runs the engine's mixed job through transformers: its continuous batching, and `generate` in batches."""
 
 import importlib.util
-import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.cpu_workloads import Job
+from benchmarks.device import engine_job
 from benchmarks.device.context import Context, check_target
-from benchmarks.device.engine_job import mixed_job, write_config
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -16,23 +16,30 @@ def run(context: Context) -> dict[str, Any]:
     import torch
     import transformers
 
-    from benchmarks.cpu_transformers import Generate
+    from benchmarks.cpu_transformers import CPU_BATCHING, ContinuousBatching, Generate
 
     if not (context.toy or torch.cuda.is_available()):
         return {"skipped": "torch sees no GPU"}
-    with tempfile.TemporaryDirectory() as folder, torch.device("cpu" if context.toy else "cuda"):
-        config = transformers.AutoConfig.from_pretrained(write_config(folder, context.toy))
+    attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "sdpa"
+    with engine_job.model_folder(engine_job.LLAMA_8B, context.toy) as folder:
+        config = transformers.AutoConfig.from_pretrained(folder, attn_implementation=attention)
+    with torch.device("cpu" if context.toy else "cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     # cuDNN's attention builds a plan for every new length, which would cost more than the step.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    job, rates = mixed_job(context.toy), {}
-    Generate(model, 2)(Job(job.prompts[:2], [2, 2]))
-    for batch_size in (64, 128):
+    peers: dict[str, Callable[[Job], Any]] = {f"batches of {n}": Generate(model, n) for n in (64, 128)}
+    for num_tokens in (512, 2048):
+        settings = CPU_BATCHING if context.toy else {"max_batch_tokens": num_tokens}
+        peers[f"continuous batching, steps of {num_tokens}"] = ContinuousBatching(model, settings)
+    job, rates = engine_job.mixed_job(context.toy), {}
+    for name, peer in peers.items():
+        peer(Job(job.prompts[:2], [2, 2]))
         start = time.perf_counter()
-        Generate(model, batch_size)(job)
-        rates[batch_size] = sum(job.new_tokens) / (time.perf_counter() - start)
-        print(f"transformers, batches of {batch_size}: {rates[batch_size]:.0f} output tokens/s")
-    result: dict[str, Any] = {"transformers": transformers.__version__, "tokens_per_second": rates}
+        peer(job)
+        rates[name] = sum(job.new_tokens) / (time.perf_counter() - start)
+        print(f"transformers with {attention}, {name}: {rates[name]:.0f} output tokens/s")
+    result = {"transformers": transformers.__version__, "attention": attention, "tokens_per_second": rates}
     if ours := context.earlier.get("engine", {}).get("mixed_tokens_per_second"):
-        result["targets"] = [check_target("mixed job against transformers", ours / max(rates.values()), 3)]
+        ratio = ours / max(rates.values())
+        result["targets"] = [check_target("mixed job against transformers at its best", ratio, 4)]
     return result
