@@ -1,5 +1,6 @@
 """The protocol between a model and the engine, and the dense forward that follows from it."""
 
+import dataclasses
 import functools
 from typing import Any, Literal, Protocol, Self, overload
 
@@ -32,6 +33,17 @@ class Attend(Protocol):
         sliding_window: int | None = None,
         soft_cap: float | None = None,
     ) -> jax.Array: ...  # [tokens, heads, head_dim]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepContext:
+    """The engine's `attend`, with what else a layer may want to know of the step."""
+
+    attend: Attend
+    is_live: jax.Array  # bool [tokens]; the rest pads the bucket
+
+    def __call__(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+        return self.attend(layer, q, k, v, **options)
 
 
 class CausalLM(nnx.Module):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pagejax.models.causal_lm import Attend, CausalLM
+from pagejax.models.causal_lm import Attend, CausalLM, StepContext
 from pagejax.models.config import DecoderConfig, LayerConfig
 from pagejax.models.layers.dense import MLP, Embedding, FusedLinear, Linear, Norm, linear, soft_capped
 from pagejax.models.layers.moe import MixtureOfExperts
@@ -37,6 +37,7 @@ class Decoder(CausalLM):
         x = layout.constrain(x, "tokens", None)
         ropes = dict.fromkeys(layer.rope for layer in config.layers)
         rotations = {rope: rotation_at(positions, rope, layout.platform) if rope else None for rope in ropes}
+        is_live = attend.is_live if isinstance(attend, StepContext) else None
         for index, (layer, options) in enumerate(zip(self.layers, config.layers, strict=True)):
             with jax.named_scope(f"layer_{index}"):
                 attended = attend(
@@ -46,7 +47,7 @@ class Decoder(CausalLM):
                     sliding_window=options.sliding_window,
                     soft_cap=config.attention_soft_cap,
                 )
-                x = _after_attention(layer, x, attended, layout)
+                x = _after_attention(layer, x, attended, is_live, layout)
         return self.norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
@@ -110,10 +111,14 @@ def _before_attention(
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _after_attention(layer: Layer, x: jax.Array, attended: jax.Array, layout: MeshLayout) -> jax.Array:
+def _after_attention(
+    layer: Layer, x: jax.Array, attended: jax.Array, is_live: jax.Array | None, layout: MeshLayout
+) -> jax.Array:
     attended = layout.constrain(attended.reshape(len(x), -1), "tokens", "heads")
     x += _maybe(layer.attn_output_norm, layer.self_attn.o_proj(attended, layout))
-    return x + _maybe(layer.mlp_output_norm, layer.mlp(layer.mlp_norm(x), layout))
+    mlp, normed = layer.mlp, layer.mlp_norm(x)
+    mixed = mlp(normed, layout, is_live) if isinstance(mlp, MixtureOfExperts) else mlp(normed, layout)
+    return x + _maybe(layer.mlp_output_norm, mixed)
 
 
 def _maybe(norm: Norm | None, x: jax.Array) -> jax.Array:

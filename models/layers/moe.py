@@ -37,16 +37,18 @@ class MixtureOfExperts(nnx.Module):
         self.per_token, self.normalize = experts.per_token, experts.normalize
         self.activation = config.activation
 
-    def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
+    def __call__(self, x: jax.Array, layout: MeshLayout, is_live: jax.Array | None = None) -> jax.Array:
+        """A token that is not live chooses no expert: at batch 1, padding would double what a step reads."""
+        is_live = jnp.ones(len(x), bool) if is_live is None else is_live
         weights = self.experts.gate_and_up, self.experts.down_proj[...]
         if layout.mesh is None:
-            return self._mix(x, *self._route(x, self.router.weight[...], layout), *weights, layout)
+            return self._mix(x, *self._route(x, is_live, self.router.weight[...], layout), *weights, layout)
         expert_axes = layout.mesh_axes("experts")
 
         def on_shard(
-            x: jax.Array, router: jax.Array, gate_and_up: list[jax.Array], down: jax.Array
+            x: jax.Array, is_live: jax.Array, router: jax.Array, gate_and_up: list[jax.Array], down: jax.Array
         ) -> jax.Array:
-            chosen, shares = self._route(x, router, layout)
+            chosen, shares = self._route(x, is_live, router, layout)
             if expert_axes:  # each device shows every rank's tokens to its own experts
                 x, chosen, shares = lax.all_gather((x, chosen, shares), "data", tiled=True)
                 chosen -= lax.axis_index(expert_axes) * len(down)
@@ -56,15 +58,18 @@ class MixtureOfExperts(nnx.Module):
             return jnp.asarray(lax.psum(y, "tensor"))
 
         tokens, up, down = layout.spec("tokens", None), layout.spec(*_UP_AXES), layout.spec(*_DOWN_AXES)
-        in_specs = (tokens, layout.spec(None, None), up, down)
+        in_specs = (tokens, layout.spec("tokens"), layout.spec(None, None), up, down)
         sharded = jax.shard_map(
             on_shard, mesh=layout.mesh, in_specs=in_specs, out_specs=tokens, check_vma=False
         )
-        return sharded(x, self.router.weight[...], *weights)
+        return sharded(x, is_live, self.router.weight[...], *weights)
 
-    def _route(self, x: jax.Array, router: jax.Array, layout: MeshLayout) -> tuple[jax.Array, jax.Array]:
+    def _route(
+        self, x: jax.Array, is_live: jax.Array, router: jax.Array, layout: MeshLayout
+    ) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their shares of its output, both [tokens, per_token]."""
         shares, chosen = lax.top_k(jax.nn.softmax(linear(x, router, layout, jnp.float32)), self.per_token)
+        chosen = jnp.where(is_live[:, None], chosen, -1)
         return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.normalize else shares
 
     def _mix(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pagejax.models import CausalLM
+from pagejax.models.causal_lm import CausalLM, StepContext
 from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
 from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.batch import query_lens
@@ -57,7 +57,7 @@ def forward(
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
     unpack = per_rank(functools.partial(_unpack, bucket), mesh)
-    page_table, batch, token_ids, positions, row_tokens, rows = unpack(
+    page_table, batch, token_ids, positions, is_live, row_tokens, rows = unpack(
         buffer, state.page_table, state.last_tokens
     )
     caches = [
@@ -70,7 +70,7 @@ def forward(
         out, caches[layer] = _sharded_attention(q, k, v, caches[layer], batch, mesh, tuple(options.items()))
         return jnp.asarray(out)
 
-    hidden = model.hidden_states(token_ids, positions, attend)
+    hidden = model.hidden_states(token_ids, positions, StepContext(attend, is_live))
     with jax.named_scope("sample"):
         logits = logits_at(model, hidden, row_tokens, mesh)
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(
@@ -87,7 +87,7 @@ def logits_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh
 
 def _unpack(
     bucket: Bucket, buffer: jax.Array, page_table: jax.Array, last_tokens: jax.Array
-) -> tuple[jax.Array, PagedBatch, jax.Array, jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, PagedBatch, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
     inputs = StepInputs.split(buffer, bucket)
     page_table = write_table(page_table, inputs.table_indices, inputs.table_pages)
     batch = PagedBatch(page_table[inputs.slots], inputs.kv_lens, inputs.query_starts, inputs.num_seqs)
@@ -102,7 +102,7 @@ def _unpack(
     rows = inputs.row_controls.reshape(bucket.num_rows, NUM_CONTROLS)
     rows = rows.at[:, Controls._fields.index("position")].set(positions[inputs.row_tokens])
     rows = rows.at[:, Controls._fields.index("input_token")].set(token_ids[inputs.row_tokens])
-    return page_table, batch, token_ids, positions, inputs.row_tokens, rows
+    return page_table, batch, token_ids, positions, is_live, inputs.row_tokens, rows
 
 
 # Jitted so that the layers share one trace.
