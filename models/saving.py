@@ -12,15 +12,16 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pagejax.models.causal_lm import Params
+from pagejax.models.causal_lm import Params, flatten
 from pagejax.models.loading import staging
 from pagejax.models.loading.hub import TOKENIZER_FILES, find_folder
 from pagejax.models.loading.manifest import MANIFEST, write_manifest
-from pagejax.models.loading.orbax_files import write_params
+from pagejax.models.loading.orbax_files import check_floats, write_params
 from pagejax.models.loading.settings import GENERATION_FILE
 from pagejax.models.source import ModelSource
 
 _PARAMS = "params"
+_TOKENIZER_MARKS = ("tokenizer_config.json", "tokenizer.json")
 
 
 def save_checkpoint(
@@ -39,7 +40,8 @@ def save_checkpoint(
     """
     target = target_folder(directory)
     source._module.with_params(params)  # refuses a tree that could not be loaded again
-    tokenizer_folder = find_folder(tokenizer)[0] if tokenizer else source.folder
+    check_floats(flatten(params), "the params tree")
+    tokenizer_folder = find_folder(tokenizer, or_with=_TOKENIZER_MARKS)[0] if tokenizer else source.folder
     token = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(4), np.uint8))
     work = staging.work_folder(target, np.asarray(token, np.uint8).tobytes())
 

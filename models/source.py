@@ -106,7 +106,8 @@ def open_model(
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}.")
     restore_if_interrupted(Path(model).expanduser())
-    weights_folder, is_hub_id = hub.find_folder(os.fspath(model))
+    marks = () if config is None else safetensors_files.ENTRY_FILES
+    weights_folder, is_hub_id = hub.find_folder(os.fspath(model), or_with=marks)
     folder = orbax_files.find_config_folder(
         weights_folder if config is None else hub.find_folder(os.fspath(config))[0]
     )
@@ -118,6 +119,12 @@ def open_model(
     if load_format == "dummy":
         loader = Loader(load_dummy)
     elif weights and orbax_files.is_orbax_folder(weights_folder):
+        for name in safetensors_files.ENTRY_FILES:
+            if (weights_folder / name).exists():
+                raise ValueError(
+                    f"{weights_folder} holds two sets of weights: {name}, and an Orbax checkpoint. "
+                    "Move out the one that should not be served."
+                )
         loader = orbax_files.orbax_loader(weights_folder, weight_shapes(module))
     elif weights:
         orbax_files.refuse_manager_root(weights_folder)

@@ -5,7 +5,9 @@ Files are asked for by name, because a mirror may serve them without being able 
 
 import contextlib
 import fnmatch
+import functools
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +31,11 @@ _OPTIONAL_FILES = (GENERATION_FILE, *_TOKENIZER_NAMES)
 _logger = logging.getLogger(__name__)
 
 
-def find_folder(model: str) -> tuple[Path, bool]:
-    """The folder with everything but perhaps the weights, and whether `model` is a hub id."""
+def find_folder(model: str, or_with: Sequence[str] = ()) -> tuple[Path, bool]:
+    """The folder with everything but perhaps the weights, and whether `model` is a hub id.
+
+    A hub repository must have a config.json, or else one of the files `or_with`.
+    """
     path = Path(model).expanduser()
     if model and path.is_dir():
         for name in _OPTIONAL_FILES:
@@ -48,15 +53,23 @@ def find_folder(model: str) -> tuple[Path, bool]:
 
     import huggingface_hub
 
+    marks = ("config.json", *or_with)
     with contextlib.suppress(OSError, ValueError):
-        if isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
-            snapshot = _Snapshot(model, Path(config).parent)
-            if not snapshot.lacking_side_files():
-                return snapshot.folder, True
-    # This fixes the revision. Without a connection, it is the cached one.
-    snapshot = _Snapshot(model, _download(model, "config.json").parent)
-    snapshot.fetch_side_files()
-    return snapshot.folder, True
+        for mark in marks:
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, mark), str):
+                snapshot = _Snapshot(model, Path(cached).parent)
+                if not snapshot.lacking_side_files():
+                    return snapshot.folder, True
+    failures = []
+    for mark in marks:
+        try:  # This fixes the revision. Without a connection, it is the cached one.
+            snapshot = _Snapshot(model, _download(model, mark, None, "is no local folder").parent)
+        except ValueError as failure:
+            failures.append(failure)
+        else:
+            snapshot.fetch_side_files()
+            return snapshot.folder, True
+    raise failures[0]
 
 
 def download_weights(model: str, folder: Path) -> None:
@@ -132,31 +145,63 @@ class _Snapshot:
         for name in names:
             try:
                 if self._published is None:  # unlike a download, this does not retry for half a minute
-                    url = huggingface_hub.hf_hub_url(self.model, name, revision=self.revision)
-                    huggingface_hub.get_hf_file_metadata(url)
+                    self._commit_of(name, self._revision_to_ask_for)
             except huggingface_hub.errors.HfHubHTTPError as error:
-                if error.response.status_code == 404:  # a mirror's is bare, so the client does not note it
+                if _is_not_found(error):  # a mirror's is bare, so the client does not note it
                     with contextlib.suppress(OSError):  # the cache may be read-only
                         self._absent.mkdir(parents=True, exist_ok=True)
                         (self._absent / name).touch()
-            except Exception:  # no connection
+            except Exception:  # no connection, or the revision is gone
                 return
             else:
                 self.fetch(name)
 
     def fetch(self, name: str) -> None:
-        _download(self.model, name, self.revision)
+        revision = self.revision if self._published is not None else self._revision_to_ask_for
+        _download(self.model, name, revision, "is only partly cached")
+        if not (self.folder / name).exists():
+            raise self._gone()
+
+    @functools.cached_property
+    def _revision_to_ask_for(self) -> str:
+        """Where a commit is not served by its hash, every file would seem to be absent from it."""
+        cached = min(path.name for path in self.folder.iterdir() if path.is_file())
+        for revision in (self.revision, "main"):
+            try:
+                if self._commit_of(cached, revision) == self.revision or revision == self.revision:
+                    return revision
+            except Exception as error:
+                if not _is_not_found(error):
+                    return self.revision  # the download reports it
+        raise self._gone()
+
+    def _commit_of(self, name: str, revision: str) -> str | None:
+        import huggingface_hub
+
+        url = huggingface_hub.hf_hub_url(self.model, name, revision=revision)
+        return huggingface_hub.get_hf_file_metadata(url).commit_hash
+
+    def _gone(self) -> ValueError:
+        return ValueError(
+            f"{self.model!r} is only partly cached, and the hub no longer serves that revision. "
+            f"`hf download {self.model} config.json` moves to the current one."
+        )
 
 
-def _download(model: str, name: str, revision: str | None = None) -> Path:
+def _is_not_found(error: Exception) -> bool:
+    import huggingface_hub
+
+    return isinstance(error, huggingface_hub.errors.HfHubHTTPError) and error.response.status_code == 404
+
+
+def _download(model: str, name: str, revision: str | None, problem: str) -> Path:
     import huggingface_hub
 
     try:
         return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
     except Exception as error:  # the client lets its HTTP library's errors through, and those share no base
         reason = " ".join(str(error.__cause__ or error).split()[:60])
-        problem = f"{model!r} is only partly cached" if revision else f"{model!r} is no local folder"
         raise ValueError(
-            f"{problem}, and fetching its {name} from the Hugging Face hub failed. Check the name and the "
-            f"connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
+            f"{model!r} {problem}, and fetching its {name} from the Hugging Face hub failed. Check the name "
+            f"and the connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
         ) from error

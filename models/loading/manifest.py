@@ -1,50 +1,69 @@
-"""pagejax.json, which marks a saved checkpoint and reveals damage to its weights."""
+"""pagejax.json, which marks a saved checkpoint and reveals damage to it."""
 
 import json
+import logging
+import os
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from pagejax.models.config import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "pagejax.json"
-_DATA_FILES = "d/*"  # TensorStore's
-_INDEX_FILES = ("manifest.ocdbt", "_METADATA")  # these say which bytes are which weight
+
+_logger = logging.getLogger(__name__)
 
 
 def write_manifest(folder: Path, params: Path) -> None:
-    def names(*patterns: str) -> list[str]:
-        paths = (path for pattern in patterns for path in params.rglob(pattern))
-        return sorted(path.relative_to(folder).as_posix() for path in paths)
+    def names(paths: Iterable[Path]) -> list[str]:
+        return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
+    data_files = names(params.rglob("d/*"))  # TensorStore's
+    side_files = names(path for path in folder.rglob("*") if not path.is_relative_to(params))
     manifest = {
         "format_version": FORMAT_VERSION,
-        "file_sizes": {name: (folder / name).stat().st_size for name in names(_DATA_FILES)},
-        "file_crc32": _checksums(folder, names(_DATA_FILES, *_INDEX_FILES)),
+        "file_sizes": {name: (folder / name).stat().st_size for name in data_files},
+        "file_crc32": _checksums(folder, names(params.rglob("*"))),
+        "side_file_crc32": _checksums(folder, side_files),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
 def check_manifest(folder: Path) -> None:
-    manifest = read_json(folder / MANIFEST)
+    """Refuses a missing file or changed weights. Settings may be edited, so a change there is only named."""
+    manifest: dict[str, Any] = {"file_crc32": {}, "side_file_crc32": {}}  # older saves have none
+    manifest |= read_json(folder / MANIFEST)
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        if not isinstance(version, int):
+            raise damaged(folder, f"{MANIFEST} has no format_version")
         raise ValueError(
             f"{folder} has format version {version}, but this pagejax reads {FORMAT_VERSION}. Upgrade it."
         )
-    sizes, checksums = manifest.get("file_sizes"), manifest.get("file_crc32", {})  # older saves have none
-    if not isinstance(sizes, dict) or not isinstance(checksums, dict):
-        raise damaged(folder, f"{MANIFEST} has no table of file_sizes or of file_crc32")
-    for name, size in sizes.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+    for table in ("file_sizes", "file_crc32", "side_file_crc32"):
+        if not isinstance(manifest.get(table), dict):
+            raise damaged(folder, f"{MANIFEST} has no table of {table}")
+        for name in manifest[table]:
+            if not os.path.isfile(folder / name):
+                raise damaged(folder, f"{name} is missing, and {MANIFEST} lists it")
+    for name, size in manifest["file_sizes"].items():
+        if (folder / name).stat().st_size != size:
             raise damaged(folder, f"{name} should have {size} bytes")
+    if changed := _changed(folder, manifest["file_crc32"]):
+        raise damaged(folder, f"{changed[0]} does not match its checksum")
+    for name in _changed(folder, manifest["side_file_crc32"]):
+        _logger.warning("%s is not as it was saved. Unless you edited it, it is damaged.", folder / name)
+
+
+def _changed(folder: Path, checksums: dict[str, str]) -> list[str]:
     try:
-        found = _checksums(folder, list(checksums))
+        return [
+            name for name, found in _checksums(folder, list(checksums)).items() if found != checksums[name]
+        ]
     except OSError as error:
         raise damaged(folder, error) from None
-    for name, checksum in checksums.items():
-        if found[name] != checksum:
-            raise damaged(folder, f"{name} does not match its checksum")
 
 
 def damaged(folder: Path, cause: Exception | str) -> ValueError:

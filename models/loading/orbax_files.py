@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pagejax.models.causal_lm import Params, check_shapes
 from pagejax.models.loading.loader import Loader, Targets
@@ -15,6 +16,12 @@ from pagejax.models.loading.manifest import MANIFEST, check_manifest, damaged
 from pagejax.models.loading.orbax_errors import one_error
 
 _TREE_MARKER = "_METADATA"  # Orbax writes this beside each saved tree
+_OTHER_FORMATS = {
+    "adapter_config.json": "an adapter: merge it into its base model first",
+    "params.json": "Meta's or Mistral's own format: use the model's Hugging Face release",
+    "*.gguf": "a GGUF file: use the model's safetensors release",
+    "snapshots/*/config.json": "a hub cache's revisions: give the hub id, or one folder under snapshots",
+}
 
 Keys = tuple[Any, ...]
 
@@ -45,6 +52,9 @@ def find_config_folder(folder: Path) -> Path:
             "hf_config_path (`config` of open_model), or copy its config and tokenizer beside the steps."
         )
     refuse_manager_root(folder)
+    for pattern, advice in _OTHER_FORMATS.items():
+        if any(folder.glob(pattern)):
+            raise ValueError(f"{folder} has no config.json. It holds {advice}.")
     raise ValueError(f"{folder} has no config.json. Give a Hugging Face folder, an Orbax folder or a hub id.")
 
 
@@ -114,7 +124,16 @@ def _find_weights(
     found = candidates[ranked[0]] if ranked else {}
     stored = {name: tuple(getattr(leaves[keys], "shape", ())) for name, keys in found.items()}
     check_shapes(stored, shapes, f"The checkpoint in {folder}")
+    check_floats({name: leaves[keys] for name, keys in found.items()}, f"the checkpoint in {folder}")
     return ranked[0][0], {name: keys[1:] for name, keys in found.items()}
+
+
+def check_floats(weights: dict[str, Any], place: str) -> None:
+    """Quantised weights have the right names and shapes, and mean nothing once cast without their scales."""
+    for name, weight in weights.items():
+        dtype = jnp.dtype(getattr(weight, "dtype", float))
+        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+            raise ValueError(f"In {place}, {name} is {dtype}, but weights must be floats of 16 bits or more.")
 
 
 def _keys(path: Keys) -> Keys:

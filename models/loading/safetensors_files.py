@@ -1,6 +1,7 @@
 """Hugging Face's weights: one safetensors file, or shards and their index."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,9 @@ def _read_index(folder: Path) -> dict[str, str]:
             raise ValueError(
                 f"{folder / INDEX_FILE} has no weight_map from tensors to files. Download it again."
             )
+        for name in set(files.values()):
+            if not Path(name).parts or Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"{folder / INDEX_FILE} names {name!r}, which is no file inside its folder.")
     except ValueError:
         if has_single:
             return {}
@@ -77,11 +81,16 @@ def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: Tru
                 f"{folder} holds two different sets of weights: {SINGLE_FILE}, and the shards of "
                 f"{INDEX_FILE}. Remove whichever of those two files is stale."
             )
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _LOADED_AS:
+            raise _quantised(folder, name, tensor.dtype)
     return tensors
 
 
 def _open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
     if not path.exists():
+        if path.name == SINGLE_FILE and any(path.parent.glob("model-*.safetensors")):
+            raise ValueError(f"{path.parent} has shards, but {INDEX_FILE} is missing. Download it again.")
         raise ValueError(
             f"The weights file {path} is missing. Download it again, or use load_format='dummy' for "
             "random weights. Only safetensors are read; transformers can save a .bin model as such."
@@ -89,28 +98,40 @@ def _open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
     tensors = {}
     try:
         with safe_open(path, "numpy") as file:
+            version = _version(path)
             for name in filter(is_used, file.offset_keys()):
                 header = file.get_slice(name)
-                tensors[name] = StoredTensor(
-                    tuple(header.get_shape()), header.get_dtype(), _reader(path, name)
-                )
+                dtype = header.get_dtype()
+                read = partial(_read, path, version, name, dtype)
+                tensors[name] = StoredTensor(tuple(header.get_shape()), dtype, read)
     except (SafetensorError, OSError) as error:
         raise ValueError(
-            f"The weights file {path} is truncated or damaged ({error}). Delete it and download it again."
+            f"The weights file {path} is truncated or damaged ({error}). Delete it and download it again, "
+            "or in a git clone run `git lfs pull`."
         ) from None
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _LOADED_AS:
-            raise ValueError(
-                f"In {path}, {name} is {tensor.dtype}: pre-quantised checkpoints are not supported. "
-                "Use the model's bfloat16, float16 or float32 release."
-            )
     return tensors
 
 
-def _reader(path: Path, name: str) -> Callable[[Index], np.ndarray]:
-    def read(index: Index) -> np.ndarray:
-        # Opened for each read: a file that stayed mapped would keep a second copy of the weights resident.
+def _read(path: Path, version: tuple[int, int], name: str, dtype: str, index: Index) -> np.ndarray:
+    if dtype not in _LOADED_AS:
+        raise _quantised(path, name, dtype)
+    # Opened for each read: a file that stayed mapped would keep a second copy of the weights resident.
+    try:
         with safe_open(path, "numpy") as file:
-            return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
+            if _version(path) == version:  # or the weights would be a mix of two saves
+                return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"Cannot read {name} from {path} any more: {error}") from None
+    raise ValueError(f"{path} has changed since the model was opened. Open it again.")
 
-    return read
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _quantised(place: Path, name: str, dtype: str) -> ValueError:
+    return ValueError(
+        f"In {place}, {name} is {dtype}: pre-quantised checkpoints are not supported. "
+        "Use the model's bfloat16, float16 or float32 release."
+    )

@@ -9,10 +9,11 @@ from pagejax.models.loading.stored_tensor import StoredTensor, Tensors
 
 # What transformers' classes, torch.compile and the wrappers of distributed training add to a name.
 _WRAPPERS = re.compile(
-    r"^((model|language_model|transformer|module|_orig_mod|_fsdp_wrapped_module)\.)+"
+    r"^((model|language_model|transformer|pretrained_model|module|_orig_mod|_fsdp_wrapped_module)\.)+"
     r"|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_ROPE_TABLE = re.compile(r"rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)$")
+# Rope's tables, and the value head that reinforcement learning leaves behind.
+_NEVER_USED = re.compile(r"rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)$|^v_head\.summary\.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class TensorNames:
 
     def is_used(self, stored_name: str) -> bool:
         name = _WRAPPERS.sub("", stored_name)
-        return not _ROPE_TABLE.search(name) and not (self.unused and re.search(self.unused, name))
+        return not _NEVER_USED.search(name) and not (self.unused and re.search(self.unused, name))
 
     def for_decoder(self, stored: Tensors, config: DecoderConfig) -> Tensors:
         """Views of the stored tensors under the decoder's names. What is not understood keeps its name."""
@@ -69,8 +70,9 @@ def _with_stacked_experts(tensors: Tensors, config: DecoderConfig) -> Tensors:
         for matrix in ("gate_proj", "up_proj", "down_proj"):
             if layer.experts is None or f"{prefix}.{matrix}" in tensors:
                 continue
-            names = [f"{prefix}.{expert}.{matrix}.weight" for expert in range(layer.experts.count)]
-            for name in names:
+            names = []
+            for expert in range(layer.experts.count):
+                names.append(name := f"{prefix}.{expert}.{matrix}.weight")
                 if name not in tensors or tensors[name].shape != tensors[names[0]].shape:
                     raise ValueError(
                         f"In the checkpoint, {name} is missing or unlike the other experts. "

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from pagejax.models import open_model
+from pagejax.models import load_model, open_model, save_checkpoint
 from tests.models.loading.mock_hub import MODEL, running_hub
 from tests.models.loading.test_loading import split_into_two_files
 from tests.support.tiny import write_json, write_tiny_checkpoint
@@ -59,6 +59,45 @@ def test_all_files_come_from_one_revision(hub, folder, tmp_path):
     newer = write_tiny_checkpoint(tmp_path / "newer", "qwen2")
     hub.after_download = lambda name: hub.publish(newer)
     assert files(open_model(MODEL).folder) == files(folder)
+
+
+def test_a_mirror_that_knows_only_the_branch(hub, folder):
+    hub.serves_commits = False
+    (split_into_two_files(folder) / "consolidated.safetensors").unlink()
+    hub.publish(folder)
+    assert files(open_model(MODEL).folder) == files(folder)
+
+
+def test_a_revision_that_is_gone_is_not_completed_from_another(hub, folder, tmp_path):
+    hub.serves_commits = False
+    hub.publish(folder)
+    open_model(MODEL, weights=False)
+    newer = write_tiny_checkpoint(tmp_path / "newer", seed=1)
+    hub.publish(newer)
+    with pytest.raises(ValueError, match="no longer serves that revision"):
+        open_model(MODEL)
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    assert files(open_model(MODEL).folder) == files(newer)
+
+
+def test_a_mirror_without_the_model_leaves_its_cache_usable(hub, folder, caplog):
+    hub.publish(folder)
+    hub.statuses[TEMPLATE] = 403
+    open_model(MODEL)
+    hub.statuses = dict.fromkeys(hub.revisions[hub.main], 404)
+    caplog.clear()
+    open_model(MODEL)
+    assert f"not cached: {TEMPLATE}." in caplog.text
+    hub.statuses.clear()
+    assert files(open_model(MODEL).folder) == files(folder)
+
+
+def test_a_repository_of_only_weights_or_only_a_tokenizer(hub, folder, tmp_path):
+    (folder / "config.json").rename(tmp_path / "config.json")
+    hub.publish(folder)
+    source = open_model(MODEL, config=tmp_path)
+    save_checkpoint(source, load_model(source).params, tmp_path / "saved", tokenizer=MODEL)
+    assert (tmp_path / "saved" / TEMPLATE).read_bytes() == (folder / TEMPLATE).read_bytes()
 
 
 def test_a_single_file_wins_over_a_stale_index(hub, folder):

@@ -66,3 +66,17 @@ def test_a_malformed_index(index, write):
     write_json(folder / "model.safetensors.index.json", index)
     with pytest.raises(ValueError, match="has no weight_map"):
         open_model(folder)
+
+
+@pytest.mark.parametrize("name", ["../a.safetensors", "/a.safetensors", ""])
+def test_an_index_names_only_files_of_its_folder(name, write):
+    folder = write({"a": 2}, "a")
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {NORM: name}})
+    with pytest.raises(ValueError, match="no file inside its folder"):
+        open_model(folder)
+
+
+def test_a_stale_copy_may_have_any_shape_and_dtype(write):
+    folder = write({"a": 2, "b": 7}, "a")
+    save_file({NORM: np.ones(3, np.int8)}, folder / "b.safetensors")
+    np.testing.assert_array_equal(load_model(folder).params["norm"]["weight"], 2)

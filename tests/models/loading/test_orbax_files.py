@@ -92,8 +92,8 @@ def test_damaged_and_newer_checkpoints(saved):
 
 
 def test_changed_bytes_in_any_file_of_the_weights_are_found(saved):
-    paths = [path for path in (saved / "params").rglob("*") if path.parent.name == "d"]
-    for path in [*paths, saved / "params" / "_METADATA"]:
+    paths = [path for path in (saved / "params").rglob("*") if path.is_file() and path.stat().st_size]
+    for path in paths:
         original = path.read_bytes()
         middle = len(original) // 2
         path.write_bytes(original[:middle] + bytes([original[middle] ^ 1]) + original[middle + 1 :])
@@ -103,12 +103,43 @@ def test_changed_bytes_in_any_file_of_the_weights_are_found(saved):
     assert paths and json.loads((saved / "pagejax.json").read_text())["format_version"] == 1
 
 
-def test_side_files_are_copied_and_may_be_edited(folder, tmp_path):
+def test_any_file_that_a_copy_lost_is_named(saved):
+    paths = [path for path in saved.rglob("*") if path.is_file() and path.name != "pagejax.json"]
+    for path in paths:
+        original = path.read_bytes()
+        path.unlink()
+        with pytest.raises(ValueError, match=rf"{path.name} is missing|no {path.name}"):
+            open_model(saved)
+        path.write_bytes(original)
+    assert saved / "generation_config.json" in paths
+
+
+def test_a_folder_with_two_kinds_of_weights(folder, saved):
+    shutil.copytree(saved / "params", folder / "tuned")
+    with pytest.raises(ValueError, match=r"two sets of weights: model\.safetensors"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, jnp.float8_e4m3fn])
+def test_quantised_weights_are_neither_saved_nor_cast(dtype, folder, tmp_path):
+    params = load_model(folder).params
+    params["lm_head"]["weight"] = np.asarray(params["lm_head"]["weight"]).astype(dtype)
+    message = rf"lm_head\.weight is {np.dtype(dtype)}"
+    with pytest.raises(ValueError, match=message):
+        save_checkpoint(open_model(folder), params, tmp_path / "saved")
+    ocp.PyTreeCheckpointer().save(tmp_path / "step", params)
+    with pytest.raises(ValueError, match=message):
+        load_model(open_model(tmp_path / "step", config=folder))
+
+
+def test_side_files_are_copied_and_may_be_edited(folder, tmp_path, caplog):
     (folder / "tekken.json").write_text("{}")
     save_checkpoint(open_model(folder), load_model(folder).params, tmp_path / "saved")
     assert (tmp_path / "saved" / "tekken.json").read_text() == "{}"
     write_json(tmp_path / "saved" / "generation_config.json", {"eos_token_id": 5})
     assert open_model(tmp_path / "saved").eos_token_ids == (5,)
+    assert "generation_config.json is not as it was saved" in caplog.text
+    assert caplog.text.count("is not as it was saved") == 1
 
 
 def trainer_saves(model):
