@@ -2,9 +2,15 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+# Far above any real model's. A slip in either would exhaust the memory before a weight is compared.
+MAX_LAYERS, MAX_HEAD_DIM = 1024, 2**16
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,16 +120,16 @@ class Fields:
 
     def number(self, name: str) -> float:
         value = self.get(name)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
-            raise self.invalid(name, "a positive number")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-38 < value < 1e38:
+            raise self.invalid(name, "a positive number that fits float32")
         return float(value)
 
-    def size(self, name: str, minimum: int = 1) -> int:
+    def size(self, name: str, minimum: int = 1, maximum: int = 2**63 - 1) -> int:
         value = self.get(name)
         if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < minimum:
             raise self.invalid(name, f"a whole number of at least {minimum}")
-        if value >= 2**63:
-            raise self.invalid(name, "a number that fits 64 bits")
+        if value > maximum:
+            raise self.invalid(name, f"at most {maximum}")
         return int(value)
 
     def optional_number(self, name: str) -> float | None:
@@ -150,8 +156,15 @@ class Fields:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        for name, value in pairs:  # such as a rope_scaling added by hand, above the file's own null
+            if value is not members[name] and value != members[name]:
+                _logger.warning("%s gives %r twice. The last counts, as in transformers.", path, name)
+        return members
+
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), object_pairs_hook=as_object)
     except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {path} as JSON: {error}. Repair it or download it again.") from None
     if not isinstance(value, dict):

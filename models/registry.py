@@ -1,5 +1,6 @@
 """Which model serves which `architectures` entry of config.json."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 from flax import nnx
 
 from pagejax.models.causal_lm import CausalLM, variables
-from pagejax.models.config import Fields, ModelShape
+from pagejax.models.config import DecoderConfig, Fields, ModelShape
 from pagejax.models.decoder import Decoder
 from pagejax.models.families import FAMILIES
 from pagejax.models.families.shared import Family
 
 ModelFactory = Callable[[dict[str, Any], nnx.Rngs], CausalLM]
+
+# With these, models of other types reuse Llama's tensors and compute something else. The neutral values.
+_FIELDS_OF_LOOKALIKES = {
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
+    **dict.fromkeys(("attention_multiplier", "scale_emb", "scale_depth", "clip_qkv", "no_rope_layers")),
+}
 
 _registered: dict[str, ModelFactory] = {}
 _logger = logging.getLogger(__name__)
@@ -47,7 +54,10 @@ def build_abstract_module(config: dict[str, Any]) -> tuple[CausalLM, Family | No
         if name in _registered:
             return _build_registered(name, config), None
     family = _find_family(names, fields)
+    if family.architecture in _registered:
+        return _build_registered(family.architecture, config), None
     description = family.describe(fields)
+    _check_model_type(family, description, fields)
     return nnx.eval_shape(lambda: Decoder(description)), family
 
 
@@ -70,6 +80,28 @@ def _find_family(names: list[str], fields: Fields) -> Family:
     raise ValueError(
         f"Unknown architecture {', '.join(names) or fields.get('model_type')} in config.json. "
         f"pagejax knows {', '.join(known)}. pagejax.models.register_model adds your own."
+    )
+
+
+def _check_model_type(family: Family, description: DecoderConfig, fields: Fields) -> None:
+    """vLLM goes by `architectures` and transformers by `model_type`, so the two must mean one model."""
+    model_type = fields.get("model_type")
+    if model_type in (None, family.model_type):
+        return
+    other = next((other for other in FAMILIES if other.model_type == model_type), None)
+    if other is None:
+        for name, neutral in _FIELDS_OF_LOOKALIKES.items():
+            fields.require(name, neutral)
+        _logger.warning(
+            "config.json has the model_type %r. Loading it as %s.", model_type, family.architecture
+        )
+        return
+    with contextlib.suppress(ValueError):
+        if other.describe(fields) == description:
+            return
+    raise ValueError(
+        f"In config.json, architectures names {family.architecture} and model_type is {model_type}, "
+        "which are different models. Correct the one that is wrong."
     )
 
 

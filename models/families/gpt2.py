@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm and a plain MLP."""
 
-from pagejax.models.config import DecoderConfig, Fields, LayerConfig
+from pagejax.models.config import MAX_LAYERS, DecoderConfig, Fields, LayerConfig
 from pagejax.models.families.shared import Family, read_activation
 from pagejax.models.loading.tensor_names import TensorNames
 
@@ -45,7 +45,8 @@ def describe(fields: Fields) -> DecoderConfig:
         raise fields.invalid("n_head", f"a divisor of n_embd, {hidden_size}")
     scale = (hidden_size // num_heads) ** -0.5 if fields.flag("scale_attn_weights") else 1.0
     by_depth = fields.flag("scale_attn_by_inverse_layer_idx")
-    scales = [scale / (layer + 1) if by_depth else scale for layer in range(fields.size("n_layer"))]
+    depths = range(1, fields.size("n_layer", maximum=MAX_LAYERS) + 1)
+    scales = [scale / depth if by_depth else scale for depth in depths]
     return DecoderConfig(
         layers=tuple(LayerConfig(rope=None, scale=scale) for scale in scales),
         num_heads=num_heads,

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from pagejax.models.config import DecoderConfig, Fields
 from pagejax.models.families.qwen2 import qwen_decoder
-from pagejax.models.families.shared import Family, expert_tensor_names, read_experts, with_experts
+from pagejax.models.families.shared import (
+    Family,
+    expert_tensor_names,
+    read_experts,
+    refuse_mixed_windows,
+    with_experts,
+)
 
 
 def describe(fields: Fields) -> DecoderConfig:
@@ -18,6 +24,8 @@ def describe(fields: Fields) -> DecoderConfig:
         num_experts_per_tok=8,
         decoder_sparse_step=1,
     )
+    if fields.flag("use_sliding_window"):
+        refuse_mixed_windows(fields.with_defaults(sliding_window=4096))
     # Here a window covers every layer, whatever max_window_layers says.
     config = replace(qwen_decoder(fields.with_values(max_window_layers=0)), qk_norm=True)
     width, normalize = fields.size("moe_intermediate_size"), fields.flag("norm_topk_prob")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pagejax.models.config import DecoderConfig, Experts, Fields, LayerConfig
+from pagejax.models.config import MAX_HEAD_DIM, MAX_LAYERS, DecoderConfig, Experts, Fields, LayerConfig
 from pagejax.models.layers.dense import ACTIVATIONS
 from pagejax.models.layers.rope import read_rope
 from pagejax.models.loading.tensor_names import TensorNames
@@ -50,13 +50,16 @@ def rotary_decoder(fields: Fields, activation_field: str = "hidden_act") -> Deco
         raise fields.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {num_heads}")
     if not (head_dim := fields.optional_size("head_dim") or hidden_size // num_heads):
         raise fields.invalid("num_attention_heads", f"at most hidden_size, {hidden_size}")
+    if head_dim > MAX_HEAD_DIM:
+        name = "head_dim" if fields.get("head_dim") else "hidden_size"
+        raise fields.invalid(name, f"heads of at most {MAX_HEAD_DIM} elements")
     rope, max_model_len = read_rope(
         _rope_parameters(fields), head_dim, fields.size("max_position_embeddings")
     )
     if chunks := fields.section("dual_chunk_attention_config"):  # within one chunk, it is plain attention
         max_model_len = min(max_model_len, Fields(chunks).size("chunk_size"))
     return DecoderConfig(
-        layers=(LayerConfig(rope=rope),) * fields.size("num_hidden_layers"),
+        layers=(LayerConfig(rope=rope),) * fields.size("num_hidden_layers", maximum=MAX_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
@@ -107,6 +110,12 @@ def with_windows(config: DecoderConfig, fields: Fields, slides: Callable[[int], 
         for layer, kind in zip(config.layers, types, strict=True)
     ]
     return replace(config, layers=tuple(layers))
+
+
+def refuse_mixed_windows(fields: Fields) -> None:
+    """For a family in which transformers gives the window to every layer, whatever `layer_types` says."""
+    if fields.get("sliding_window") and set(_listed_layer_types(fields)) - {"sliding_attention"}:
+        raise fields.invalid("layer_types", "null: this family has its window in every layer")
 
 
 def read_experts(fields: Fields, width: int, *, normalize: bool) -> Experts:

@@ -13,10 +13,15 @@ from pagejax.models.config import Fields, Rope
 
 Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, each float32 [tokens, 1, head_dim / 2]
 
-_KNOWN_FIELDS = {
-    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
-    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "finetuned"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+_COMMON_FIELDS = {
+    *("rope_type", "type", "rope_theta", "original_max_position_embeddings"),
+    *("partial_rotary_factor", "finetuned"),
+}
+_FIELDS_OF_TYPE = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
 # These belong to other kinds of rotation, which some engines switch on by the field alone.
 _REFUSED_FIELDS = {
@@ -29,10 +34,8 @@ _logger = logging.getLogger(__name__)
 
 def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
     """The frequencies that `rope_parameters` (or `rope_scaling`) describe, and the context they cover."""
-    for name in sorted(parameters.keys() - _KNOWN_FIELDS):
-        if name in _REFUSED_FIELDS:
-            raise ValueError(f"In config.json, the rope setting {name} is not supported.")
-        _logger.warning("In config.json, the rope setting %r has no effect, as in transformers.", name)
+    if refused := sorted(parameters.keys() & _REFUSED_FIELDS):
+        raise ValueError(f"In config.json, the rope setting {refused[0]} is not supported.")
     if head_dim % 2:
         raise ValueError(f"In config.json, head_dim is {head_dim}, but rotary embeddings need an even one.")
     fields = Fields(parameters).with_defaults(
@@ -58,6 +61,8 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
             max_positions = max(max_positions, int(original * factor))
         case _:
             raise fields.invalid("rope_type", "one of default, linear, llama3 and yarn")
+    for name in sorted(parameters.keys() - {*_COMMON_FIELDS, *_FIELDS_OF_TYPE[fields.get("rope_type")]}):
+        _logger.warning("In config.json, the rope setting %r has no effect, as in transformers.", name)
     frequencies *= stretched / factor + (1 - stretched)
     return Rope(frequencies=tuple(frequencies.tolist()), magnitude=magnitude), max_positions
 

@@ -13,17 +13,28 @@ _DTYPES = {
 }
 # Before there was a generation_config.json, these stood in config.json, often with these, their defaults.
 _OLD_GENERATION_DEFAULTS = {
-    **{"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "num_beams": 1},
-    **{"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "max_new_tokens": None},
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
+    **{"do_sample": False, "top_k": 50, "max_length": 20},
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "max_time", "stop_strings", "token_healing")),
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "guidance_scale", "penalty_alpha")),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")),
+    **dict.fromkeys(("dola_layers", "watermarking_config")),
 }
 
 
 def read_generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     if (folder / GENERATION_FILE).exists():
         return read_json(folder / GENERATION_FILE)
-    defaults = _OLD_GENERATION_DEFAULTS.items()
-    return {name: config[name] for name, default in defaults if config.get(name) not in (None, default)}
+    return {
+        name: values[name]
+        for values in (Fields(config).section("text_config"), config)
+        for name, default in _OLD_GENERATION_DEFAULTS.items()
+        if values.get(name) not in (None, default)
+    }
 
 
 def stated_dtype(config: dict[str, Any]) -> str | None:

@@ -15,7 +15,7 @@ _APPLIED = (
 # What changes the text in transformers and has no counterpart here, with the values that switch it off.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "num_beams": (1,),
-    "penalty_alpha": (0,),
+    "num_return_sequences": (1,),
     "dola_layers": (),
     "guidance_scale": (1,),
     "min_length": (0, 1),  # it counts the prompt
@@ -38,6 +38,7 @@ _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "watermarking_config": (),
 }
 _REFUSED_WHEN_SAMPLING = {"typical_p": (1,), "top_h": (), "epsilon_cutoff": (0,), "eta_cutoff": (0,)}
+_REFUSED_WHEN_GREEDY = {"penalty_alpha": (0,)}  # contrastive search
 
 _logger = logging.getLogger(__name__)
 
@@ -60,10 +61,14 @@ def defaults_from_generation_config(config: Mapping[str, Any], max_model_len: in
             _logger.warning("max_length of generation_config.json is not applied; max_new_tokens would be.")
     except InvalidRequestError as error:
         raise ValueError(f"In the model's generation_config.json, {error}") from None
-    for name, neutral in {**_REFUSED, **(_REFUSED_WHEN_SAMPLING if samples else {})}.items():
+    refused = {**_REFUSED, **(_REFUSED_WHEN_SAMPLING if samples else {})}
+    if not given.get("do_sample"):  # without the field, transformers is greedy
+        refused |= _REFUSED_WHEN_GREEDY
+    for name, neutral in refused.items():
         if name in given and given[name] not in neutral:
             raise ValueError(
                 f"In the model's generation_config.json, {name} is {json.dumps(given[name])[:80]}, which "
-                "pagejax cannot apply as a default. Serve a copy of the folder without that field."
+                "pagejax cannot apply as a default. Serve a copy of the folder without that field. "
+                "(A model that has no such file gives these fields in config.json.)"
             )
     return defaults if samples else defaults | {"temperature": 0.0}

@@ -8,7 +8,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 from examples.custom_model import CONFIG, ParallelLM
-from pagejax.models import CausalLM, load_model, open_model, register_model, save_checkpoint
+from pagejax.models import CausalLM, load_model, open_model, register_model, registry, save_checkpoint
 from pagejax.models.causal_lm import flatten
 from tests.models.reference import TOKEN_IDS
 from tests.models.running import make_mesh, paged_logits
@@ -33,6 +33,14 @@ def test_loads_shards_saves_and_pages_like_a_built_in_model(tmp_path):
     assert sharded["tokens"]["embedding"].is_fully_replicated
     save_checkpoint(source, sharded, tmp_path / "saved")
     jax.tree.map(np.testing.assert_array_equal, load_model(tmp_path / "saved").params, params)
+
+
+def test_a_replaced_family_is_replaced_under_a_trainers_name_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    register_model("LlamaForCausalLM", ParallelLM)
+    names = {"architectures": ["FSDPLlamaForCausalLM"], "model_type": "llama"}
+    write_json(tmp_path / "config.json", CONFIG | names)
+    assert isinstance(open_model(tmp_path, "dummy")._module, ParallelLM)
 
 
 class WithoutLogits(ParallelLM):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from pagejax.models import open_model
+from pagejax.runtime.values import generation_defaults as defaults
 from tests.models.families.published import PUBLISHED
 from tests.models.reference import FIXTURES
 from tests.support.tiny import tiny_config, write_json
@@ -56,6 +57,21 @@ def test_the_context_under_linear_scaling(family, scaling, context, opened):
 def test_a_rope_setting_without_effect_is_named(opened, caplog):
     opened(PUBLISHED["qwen3_attn_factor"][0])
     assert "'attn_factor' has no effect" in caplog.text
+    opened(tiny_config(rope_scaling={"factor": 4.0}))  # it names no type
+    assert "'factor' has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"architectures": ["FSDPLlamaForCausalLM"]},
+        {"architectures": ["MistralForCausalLM"], "sliding_window": None},
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "Yi"},
+    ],
+)
+def test_other_names_for_a_llama(names, opened):
+    assert opened(tiny_config(**names))._module.config == opened(tiny_config())._module.config
 
 
 @pytest.mark.parametrize(
@@ -82,3 +98,15 @@ def test_sampling_fields_of_config_json_count_only_without_a_generation_config(o
     assert opened(config).generation_config == {"temperature": 0.7, "no_repeat_ngram_size": 3}
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [-1, 7.0]})
     assert ("temperature" in opened(config).generation_config, opened(config).eos_token_ids) == (False, (7,))
+
+
+def test_config_json_can_give_every_field_that_is_applied_or_refused(opened):
+    tables = (
+        defaults._APPLIED,
+        defaults._REFUSED,
+        defaults._REFUSED_WHEN_SAMPLING,
+        defaults._REFUSED_WHEN_GREEDY,
+    )
+    fields = {name: 7 for table in tables for name in table}
+    assert opened(tiny_config(**fields)).generation_config == fields
+    assert opened(tiny_config(top_k=3, text_config=fields)).generation_config == fields | {"top_k": 3}

@@ -1,6 +1,5 @@
 """Real checkpoints' quirks pass, and broken ones are refused by name."""
 
-import json
 import os
 import subprocess
 import sys
@@ -63,6 +62,9 @@ def test_sharded_files(tmp_path, case_folder):
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(ValueError, match=r"model-1\.safetensors is missing"):
         open_model(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match=r"index\.json is missing"):
+        open_model(tmp_path)
 
 
 def fused_experts(tensors):
@@ -87,6 +89,7 @@ EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
         ("gemma2", lambda t: {**without(t, EMBEDDING), "lm_head.weight": t[EMBEDDING]}),
         ("gpt2", lambda t: {**t, "transformer.h.0.attn.bias": ONES > 0, "h.0.attn.masked_bias": ONES}),
         ("qwen3_moe", fused_experts),
+        ("llama", lambda t: {"v_head.summary.bias": ONES, **{f"pretrained_model.{k}": t[k] for k in t}}),
         ("llama", lambda t: {**t, "norm.weight": t["model.norm.weight"]}),
         ("llama", lambda t: {f"_orig_mod.{k}".replace("mlp", "_fsdp_wrapped_module.mlp"): t[k] for k in t}),
     ],
@@ -168,60 +171,34 @@ def test_truncated_weights(kept_bytes, tmp_path):
         open_model(tmp_path)
 
 
+def test_weights_that_change_after_the_model_is_opened(tmp_path):
+    path = write_tiny_checkpoint(tmp_path) / "model.safetensors"
+    os.utime(path, (0, 0))
+    source = open_model(tmp_path)
+    write_tiny_checkpoint(tmp_path, seed=1)
+    with pytest.raises(ValueError, match="has changed since"):
+        load_model(source)
+    path.write_bytes(b"")
+    with pytest.raises(ValueError, match=r"Cannot read .*model\.safetensors any more"):
+        load_model(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("adapter_config.json", "merge it"), ("params.json", "own format"), ("q4.gguf", "a GGUF file")],
+)
+def test_a_folder_of_another_format_is_named(name, message, tmp_path):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=message):
+        open_model(tmp_path)
+
+
 def test_weights_are_needed_only_to_load_them(tmp_path):
     write_json(tmp_path / "config.json", tiny_config())
     with pytest.raises(ValueError, match=r"is missing.*dummy"):
         open_model(tmp_path)
     with pytest.raises(ValueError, match="weights=False"):
         open_model(tmp_path, weights=False).bind(make_mesh(), jnp.float32).load_params()
-
-
-@pytest.mark.parametrize(
-    ("family", "overrides", "message"),
-    [
-        ("llama", {"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM.*register_model"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
-        ("qwen2", {"architectures": ["FSDPLlamaForCausalLM"]}, "Unknown architecture"),
-        ("llama", {"architectures": ["MyLlamaForCausalLM"], "auto_map": {"a": "b"}}, "Unknown architecture"),
-        ("gemma3_text", {"text_config": {"quantization_config": {"bits": 4}}}, "pre-quantised"),
-        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
-        ("llama", {"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "rope_theta"),
-        ("llama", {"rope_theta": 10**400}, "rope_theta"),
-        ("llama", {"vocab_size": 10**30}, "vocab_size"),
-        ("llama", {"head_dim": None, "hidden_size": 4}, "num_attention_heads"),
-        ("llama", {"layer_types": ["full_attention", "mamba"]}, "layer_types"),
-        ("llama", {"eos_token_id": True}, "eos_token_id"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "pre-quantised"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
-        ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
-        ("llama", {"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"sliding_window": 8}, "sliding_window"),
-        ("llama", {"hidden_act": "xielu"}, "hidden_act"),
-        ("llama", {"hidden_size": "64"}, "hidden_size"),
-        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
-        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
-        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
-        ("llama", {"torch_dtype": "int8"}, "torch_dtype"),
-        ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
-        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
-    ],
-)
-def test_bad_config(family, overrides, message, tmp_path):
-    write_json(tmp_path / "config.json", tiny_config(family, **overrides))
-    with pytest.raises(ValueError, match=message):
-        open_model(tmp_path, "dummy")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_config_saved_by_a_windows_editor(encoding, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(tiny_config(), indent=2), encoding, newline="\r\n")
-    assert open_model(tmp_path, "dummy").shape.hidden_size == 64
 
 
 def test_bad_paths(tmp_path):
@@ -238,6 +215,7 @@ def test_bad_paths(tmp_path):
         open_model(tmp_path, "pt")
 
 
+@pytest.mark.slow
 def test_a_cached_hub_model_opens_offline_without_devices_or_heavy_imports(tmp_path):
     repository, commit = tmp_path / "models--owner--tiny", "0" * 40
     write_tiny_checkpoint(repository / "snapshots" / commit)

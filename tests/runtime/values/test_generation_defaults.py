@@ -18,7 +18,7 @@ PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": -0.5, "repetition_pen
         (NO_EFFECT, {}),
         (PENALTIES, PENALTIES),
         ({"top_k": 50.0, "max_new_tokens": 2048.0}, {"top_k": 50, "max_tokens": 2048}),
-        ({"do_sample": True, "temperature": 1, "top_p": None}, {"temperature": 1.0}),
+        ({"do_sample": True, "temperature": 1, "top_p": None, "penalty_alpha": 0.6}, {"temperature": 1.0}),
         ({"do_sample": False, "temperature": 0.6, "typical_p": 0.5}, {"temperature": 0.0}),
     ],
 )
@@ -36,6 +36,7 @@ def test_defaults(config, expected, caplog):
         *[("max_new_tokens", 0), ("max_new_tokens", float("inf")), ("do_sample", "false")],
         *[("num_beams", 4), ("typical_p", 0.9), ("no_repeat_ngram_size", 3), ("bad_words_ids", [[5]])],
         *[("suppress_tokens", [0]), ("forced_eos_token_id", 0), ("min_length", 8)],
+        *[("num_return_sequences", 3), ("penalty_alpha", 0.6), ("encoder_repetition_penalty", 0.9)],
     ],
 )
 def test_a_bad_or_unsupported_field_is_named(name, value):
