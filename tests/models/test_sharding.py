@@ -11,6 +11,7 @@ from pagejax.models import open_model
 from pagejax.models.causal_lm import flatten
 from tests.models.reference import TOKEN_IDS, assert_matches_transformers
 from tests.models.running import make_mesh
+from tests.models.tiers import slow
 from tests.support.tiny import write_tiny_checkpoint
 
 
@@ -46,12 +47,12 @@ def collectives(compiled):
 @pytest.mark.parametrize(
     ("case", "data", "tensor", "expert_parallel", "expected"),
     [
-        ("llama", 2, 1, False, []),
+        slow("llama", 2, 1, False, []),
         ("linear_rope_biased_tied", 2, 4, False, ["all-reduce"] * 5),  # the embedding, and two a layer
         ("qwen3", 1, 8, False, ["all-reduce"] * 5),  # more shards than KV heads
-        ("gpt2_odd_vocabulary", 2, 2, False, ["all-reduce"] * 4),
-        ("mixtral", 2, 2, False, ["all-reduce"] * 5),
-        ("mixtral", 4, 1, True, None),
+        slow("gpt2_odd_vocabulary", 2, 2, False, ["all-reduce"] * 4),
+        slow("mixtral", 2, 2, False, ["all-reduce"] * 5),
+        slow("mixtral", 4, 1, True, None),
         ("qwen3_moe", 2, 4, True, None),
     ],
 )

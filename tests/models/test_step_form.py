@@ -8,6 +8,7 @@ import pytest
 from pagejax.models import open_model
 from pagejax.models.step_form import StepForm
 from tests.models.running import make_mesh
+from tests.models.tiers import slow
 from tests.support.tiny import write_tiny_checkpoint
 
 
@@ -20,7 +21,7 @@ def logits(module):
 
 @pytest.mark.parametrize(
     ("family", "tensor", "fewer_per_layer"),
-    [("qwen2", 2, 5), ("qwen3_moe", 2, 3), pytest.param("gpt2", 1, 4, marks=pytest.mark.slow)],
+    [("qwen2", 2, 5), slow("qwen3_moe", 2, 3), slow("gpt2", 1, 4)],
 )
 def test_fusing_changes_no_logit_and_no_param(tmp_path, family, tensor, fewer_per_layer):
     source = open_model(write_tiny_checkpoint(tmp_path, family))

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 from pagejax.models import load_model, open_model
 from tests.models.reference import TOKEN_IDS, assert_matches_transformers
 from tests.models.running import make_mesh
+from tests.models.tiers import slow
 
 BATCH = np.stack([TOKEN_IDS, TOKEN_IDS[::-1]])
 
@@ -20,7 +21,7 @@ def loss(model, ids):
 
 
 @pytest.mark.parametrize(
-    ("family", "axis_type"), [("llama", AxisType.Auto), ("qwen3_moe", AxisType.Explicit)]
+    ("family", "axis_type"), [slow("llama", AxisType.Auto), ("qwen3_moe", AxisType.Explicit)]
 )
 def test_gradients_on_a_trainers_own_mesh(family, axis_type, tmp_path, case_folder):
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
@@ -47,6 +48,7 @@ def test_gradients_on_a_trainers_own_mesh(family, axis_type, tmp_path, case_fold
         assert (loss_after(step) - loss_after(-step)) / (2 * step) == pytest.approx(norm, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_bound_module_runs_eagerly_on_another_mesh(case_folder):
     model = open_model(case_folder("mixtral")).bind(make_mesh(2, 4), jnp.float32, expert_parallel=True)
     other = jax.NamedSharding(jax.make_mesh((2,), ("fsdp",), devices=jax.devices("cpu")[:2]), jax.P("fsdp"))

@@ -10,10 +10,11 @@ from jax.nn import log_softmax
 from pagejax.models import load_model, open_model
 from tests.models.reference import CASES, FIXTURES, REAL_MODELS, TOKEN_IDS, assert_matches_transformers
 from tests.models.running import paged_logits
+from tests.models.tiers import slow, slow_except
 from tests.support.tiny import FAMILIES, write_json
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(["gemma2", "yarn_rope_attn_factor"], CASES))
 def test_dense_forward(case, case_folder):
     assert_matches_transformers(load_model(case_folder(case))(TOKEN_IDS[None])[0], case)
 
@@ -42,7 +43,7 @@ def test_real_weights(name):
     np.testing.assert_allclose(logprobs.max(axis=-1), record["logprobs"], rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma2", slow("gpt2"), slow("qwen3_moe")])
 def test_bfloat16_stays_close_and_gives_float32_logits(family, case_folder):
     exact = np.asarray(load_model(case_folder(family))(TOKEN_IDS[None]))
     model = load_model(case_folder(family), dtype=jnp.bfloat16)
