@@ -92,8 +92,9 @@ class _Parser:
     def _read_positional(self, argument: _Argument) -> None:
         text = argument.text
         if argument.where:
-            start = re.match(r"\W*([\w-]+)\s*[=:]", text)
-            if (start and self._is_known(start[1])) or self._holds_flag(text):
+            start = re.match(r"""(?:export )?\W*([\w-]+)["']?\s*[=:]""", text)  # as in YAML, JSON or .env
+            is_setting = start and (self._is_known(start[1].lower()) or start[1].upper().endswith("API_KEY"))
+            if is_setting or self._holds_flag(text):
                 raise argument.refuse("write one flag on each line, as --name=value.")
             text = _unquoted(text) or _TRAILER.sub("", text)
         self.positional.append(text)

@@ -1,6 +1,7 @@
 """The files that the binary is given: reading them, writing whole, and keeping outputs off the inputs."""
 
 import contextlib
+import errno
 import io
 import json
 import os
@@ -22,6 +23,11 @@ def open_text(path: str, errors: str = "strict") -> io.TextIOWrapper:
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors)
 
 
+def name_of(path: str) -> str:
+    """What messages call an input."""
+    return "standard input" if path == "-" else path
+
+
 def read_lines(path: str) -> list[str]:
     with open_text(path) as file:
         try:
@@ -29,7 +35,8 @@ def read_lines(path: str) -> list[str]:
             lines = file.read().split("\n")
         except UnicodeDecodeError as error:
             number = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-            raise ValueError(f"{path}, line {number}: this is not UTF-8. Save it as UTF-8 text.") from None
+            where = f"{name_of(path)}, line {number}"
+            raise ValueError(f"{where}: this is not UTF-8. Save it as UTF-8 text.") from None
     return [line.lstrip("\ufeff") for line in lines]  # joined files bring their byte-order marks along
 
 
@@ -75,7 +82,7 @@ def check_outputs(
         if not path:
             continue
         try:
-            _try_writing(path)
+            _try_writing(path, must_seek=flag == "--trace_file")
         except OSError as error:
             folder = Path(os.path.realpath(path)).parent
             cause = error.strerror if os.path.isdir(folder) else f"there is no folder {folder}"
@@ -88,13 +95,15 @@ def check_outputs(
         taken.append((flag, path))
 
 
-def _try_writing(path: str) -> None:
+def _try_writing(path: str, must_seek: bool) -> None:
     if not os.path.exists(path):
         target = os.path.realpath(path) + os.sep * path.endswith(os.sep)  # where a dangling link leads
         os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
         os.unlink(target)
     elif not Path(path).is_fifo():  # whose reader would take the closing for the end
         os.close(os.open(path, os.O_WRONLY))
+    elif must_seek:
+        raise OSError(errno.ESPIPE, "it is a pipe, and only a file will do")
 
 
 def _identity(path: str) -> object:

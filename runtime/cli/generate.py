@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import sys
 import time
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
     from pagejax.runtime.values.messages import PreparedRequest
     from pagejax.runtime.values.outputs import RequestOutput
+
+_logger = logging.getLogger(__name__)
 
 # How long a signal waits for the step under way. Only between two steps can other processes be told to end.
 _GRACE_SECONDS, _CLUSTER_GRACE_SECONDS = 0.5, 20.0
@@ -71,6 +74,8 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     if is_follower(options):
         start_engine(options)
     records = [PromptRecord(f"--prompt {text[:20]!r}", {"prompt": text}) for text in flag_values.prompt or ()]
+    if flag_values["prompt_file"].present > 1:
+        _logger.warning("Of several --prompt_file, only the last is read: %s.", flag_values.prompt_file)
     if flag_values.prompt_file:
         records += read_prompt_file(flag_values.prompt_file)
     if not records:
@@ -124,10 +129,17 @@ def _sampling_params(record: PromptRecord, defaults: SamplingParams) -> Sampling
     own = {key: value for key, value in record.fields.items() if key in SAMPLING_KEYS}
     with _naming(record):
         if isinstance(own.get("logit_bias"), dict):  # JSON's keys are strings
-            own["logit_bias"] = {int(token): bias for token, bias in own["logit_bias"].items()}
+            own["logit_bias"] = {_token_id(token): bias for token, bias in own["logit_bias"].items()}
         if isinstance(own.get("structured_outputs"), dict):
             own["structured_outputs"] = StructuredOutputsParams(**own["structured_outputs"])
         return dataclasses.replace(defaults, **own)
+
+
+def _token_id(key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise ValueError(f"the keys of logit_bias are token ids, got {key!r:.40}.") from None
 
 
 def _check_outputs(flag_values: flags.FlagValues, options: EngineOptions) -> None:

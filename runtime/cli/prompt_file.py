@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pagejax.runtime.cli.files import read_lines, unique_keys
+from pagejax.runtime.cli.files import name_of, read_lines, unique_keys
 from pagejax.runtime.values.sampling_params import SamplingParams
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
@@ -18,7 +18,11 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".yaml", ".yml", ".toml", ".xml")
 # An object or an array, but neither "[INST] Hello" nor "[1] Hello".
 _JSON_START = re.compile(r'\s*(\{|\[\s*(["{]|\[\s*[\d{]|[\d\s,]*\][ \t]*(\n|\Z)))')
-_JSON_LINE = re.compile(rf'\s*\{{.*"({"|".join(PROMPT_KEYS)})"\s*:')
+# A record, a line of a pretty-printed one, an array of texts, or the bracket that opens an array.
+_JSON_LINE = re.compile(rf'\s*((\[?\s*\{{.*)?"({"|".join(PROMPT_KEYS)})"\s*:|\[\s*(".*"\s*\]\s*)?$)')
+_COLUMN_NAMES = {"prompt", "question", "instruction", "query", "input", "text", "content", "message"}
+_IDENTIFIERS = re.compile(r'[,;\t]?"?[A-Za-z_]\w*"?([,;\t]"?[A-Za-z_]\w*"?)+', re.ASCII)
+_MAX_TITLE_LINES = 4
 _SPACE = re.compile(r"\s*")
 _WAYS_OUT = 'Give JSON Lines such as {"prompt": "Hello"}, or a .txt file, of which each line is a prompt.'
 
@@ -34,7 +38,7 @@ def read_prompt_file(path: str) -> list[PromptRecord]:
     suffix = Path(path).suffix.lower()
     if suffix in _OTHER_SUFFIXES:
         raise ValueError(f"{path}: prompts are not read from {suffix[1:].upper()}. {_WAYS_OUT}")
-    lines = read_lines(path)
+    lines, path = read_lines(path), name_of(path)
     text = "\n".join(lines)
     if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(text)):
         records = [PromptRecord(where, _fields(where, value)) for where, value in _json_values(path, text)]
@@ -49,12 +53,20 @@ def read_prompt_file(path: str) -> list[PromptRecord]:
 
 
 def _check_plain(records: list[PromptRecord]) -> None:
-    columns = {cell.strip(' "').lower() for cell in re.split("[,;\t|]", records[0].fields["prompt"])}
-    if len(records) > 1 and columns & {"prompt", "prompts"}:
-        raise ValueError(f"{records[0].where}: this looks like the header of a CSV table. {_WAYS_OUT}")
+    for record in records[:-1][:_MAX_TITLE_LINES]:
+        if _is_header(record.fields["prompt"], is_first=record is records[0]):
+            raise ValueError(f"{record.where}: this looks like the header of a CSV table. {_WAYS_OUT}")
     for record in records:
         if _JSON_LINE.match(record.fields["prompt"]):
             raise ValueError(f"{record.where}: this is JSON, but the first line is text. {_WAYS_OUT}")
+
+
+def _is_header(line: str, is_first: bool) -> bool:
+    """Identifiers, or short names with a usual one among them. Below line 1, a single word is a prompt."""
+    names = [cell.strip(' "').lower().removesuffix("s") for cell in re.split("[,;\t|]", line)]
+    are_names = all(len(name.split()) <= 2 and not name.endswith((".", "?", "!")) for name in names)
+    is_table = (are_names and bool(_COLUMN_NAMES.intersection(names))) or "prompt" in names
+    return (is_table or bool(_IDENTIFIERS.fullmatch(line))) if is_first else is_table and len(names) > 1
 
 
 def _json_values(path: str, text: str) -> Iterator[tuple[str, Any]]:
@@ -97,4 +109,11 @@ def _fields(where: str, value: Any) -> dict[str, Any]:
             f"{where}: unknown field {', '.join(unknown)}. Beside the prompt, a line may hold id, "
             f"{', '.join(PLACEMENT_KEYS)} and the fields of SamplingParams."
         )
-    return fields
+    return {key: each if key == "id" else _whole(each) for key, each in fields.items()}
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 12 as 12.0 where a column has gaps."""
+    if isinstance(value, list):
+        return [each if isinstance(each, list) else _whole(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

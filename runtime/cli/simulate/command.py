@@ -153,7 +153,8 @@ def _check_outputs(flag_values: flags.FlagValues, args: list[str], num_runs: int
     if flag_values.timeline and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--timeline needs matplotlib: pip install matplotlib, or pagejax's plot extra.")
     outputs = {"--timeline": flag_values.timeline, "--trace_file": flag_values.trace_file}
-    check_outputs(flag_values, outputs, {"the workload": args[0]} if args else {})
+    inputs = {"the workload": args[0] if args else None, "the report in": "/dev/stdout"}
+    check_outputs(flag_values, outputs, inputs)
 
 
 def _trace_step(trace: TraceWriter, start: float, end: float, plans: Sequence[StepPlan]) -> None:

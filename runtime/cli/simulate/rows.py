@@ -11,7 +11,7 @@ from typing import Any
 Row = Sequence[tuple[str, Any]]  # column names and values
 
 _DELIMITERS = ",;\t|"
-_COMMENT = re.compile(r"#\s")  # not a spreadsheet's "#N/A"
+_COMMENT = re.compile(r"#\s|```\w*$")  # or Markdown's fence, but not a spreadsheet's "#N/A"
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)  # a dict would drop the first of two equal keys
 
 

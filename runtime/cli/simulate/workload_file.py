@@ -9,7 +9,7 @@ import math
 import re
 import reprlib
 
-from pagejax.runtime.cli.files import open_text
+from pagejax.runtime.cli.files import name_of, open_text
 from pagejax.runtime.cli.simulate.rows import Row, Rows
 from pagejax.scheduler.simulation.workload import Arrival
 
@@ -31,6 +31,7 @@ _COLUMNS = {
 _UNITS = {"arrivaltime": "s", "arrivaltimes": "s", "arrivedat": "s", "timestamps": "s", "timestampms": "ms"}
 _UNITS |= {"inputlength": "ms", "requesttokens": "s"}
 _GROUPED = r"[1-9]\d{0,2}([,'\s]\d{3})+"  # with thousands separators
+_LARGEST = 1e30  # leaves room to count in microseconds
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _REQUIRED = ("prompt_tokens", "output_tokens")
 
@@ -55,10 +56,10 @@ def read_workload(
         try:
             arrivals = list(map(reader.arrival, itertools.islice(rows, limit)))
         except (ValueError, csv.Error, RecursionError) as error:
-            raise ValueError(f"{path}, {rows.place}: {error}") from None
+            raise ValueError(f"{name_of(path)}, {rows.place}: {error}") from None
     if not arrivals:
         raise ValueError(
-            f"{path} has no requests. It needs a CSV header or JSON keys such as arrival_time, "
+            f"{name_of(path)} has no requests. It needs a CSV header or JSON keys such as arrival_time, "
             "prompt_tokens and output_tokens; docs/simulator.md lists the names."
         )
     start = min(arrival.time for arrival in arrivals)
@@ -128,10 +129,14 @@ class _Reader:
 
     def _number(self, name: str, text: str) -> float:
         plain = text.replace(",", ".") if self._rows.delimiter == ";" else text
-        if re.fullmatch(_GROUPED + r"\.\d+", plain):
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", plain):
+            raise ValueError(
+                f"{name} is {text}: is that {text.replace(',', '')} or {text.replace(',', '.')}?"
+            )
+        if re.fullmatch(_GROUPED + r"(\.\d+)?", plain):
             plain = re.sub(r"[^\d.]", "", plain)
         number = _float(plain)
-        if not math.isfinite(number):
+        if not abs(number) < _LARGEST:
             raise _bad(name, text, "a number such as 1234.5")
         return number
 

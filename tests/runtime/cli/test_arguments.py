@@ -101,6 +101,8 @@ def test_text_keeps_its_spaces_hashes_and_quotes(read):
         f"--api_key{KEY}",
         f"--apikey={KEY}",
         f"api-key: {KEY}",
+        f'{{"api_key": "{KEY}"}}',
+        f"export VLLM_API_KEY={KEY}",
         f"\u2014api_key={KEY}",
         f'"--api_key={KEY}"',
         "--api_key=${KEY}",

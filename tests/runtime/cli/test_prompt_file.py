@@ -1,6 +1,7 @@
 """Prompt files as people save them."""
 
 import json
+import os
 
 import pytest
 
@@ -53,6 +54,14 @@ def test_a_bad_line_is_named_by_number(tmp_path, line, message):
         ("a.yaml", "- Hello\n", "not read from YAML"),
         ("a", 'id;"Prompt"\n1;Hello\n', "line 1: .*header of a CSV"),
         ("a", 'My prompts\n{"id": 1, "prompt": "Hello"}\n', "line 2: this is JSON"),
+        ("a", "id,question\n1,Hello\n", "line 1: .*header of a CSV"),
+        ("a", "Text\nHello\n", "line 1: .*header of a CSV"),
+        ("a", "topic,body\nJAX,Hello\n", "line 1: .*header of a CSV"),
+        ("a", "sep=;\nid;prompt\n1;Hello\n", "line 2: .*header of a CSV"),
+        ("a", '```json\n[{"prompt": "Hello"}]\n```\n', "line 2: this is JSON"),
+        ("a", '// exported\n["Hello", "Bye"]\n', "line 2: this is JSON"),
+        ("a", 'My prompts\n[\n  "Hello"\n]\n', "line 2: this is JSON"),
+        ("a", 'My prompts\n{\n  "prompt": "Hello"\n}\n', "line 3: this is JSON"),
         ("a", '["Hello", "Good', "line 1: not JSON"),
         ("a", "[1, 2, 3]\n", "item 1: expected one object"),
         ("a", "[1, 2]\n[3]\n", "line 1: expected one object"),
@@ -69,8 +78,37 @@ def test_no_header_or_markup_becomes_a_prompt(tmp_path, name, content, message):
 
 @pytest.mark.parametrize(
     ("name", "first"),
-    [("a", "[INST] Hello [/INST]"), ("a", "[1] Hello"), ("a", '"Hello," I said'), ("a.txt", "prompt")],
+    [
+        ("a", "[INST] Hello [/INST]"),
+        ("a", "[1] Hello"),
+        ("a", '"Hello," I said'),
+        ("a.txt", "prompt"),
+        ("a", "Hello, world"),
+        ("a", "Answer this short one, question"),
+        ("a", 'Fix this: {"prompt": 1'),
+    ],
 )
 def test_text_that_only_resembles_markup_stays_text(tmp_path, name, first):
     (tmp_path / name).write_text(f"{first}\n# b\n")
     assert [record.fields["prompt"] for record in read_prompt_file(str(tmp_path / name))] == [first, "# b"]
+
+
+def test_an_array_on_standard_input_gives_its_prompts():
+    (reader, writer), own = os.pipe(), os.dup(0)
+    os.write(writer, b'["Hello", "Bye"]\n')
+    os.close(writer)
+    os.dup2(reader, 0)
+    try:
+        records = read_prompt_file("-")
+    finally:
+        os.dup2(own, 0)
+        os.close(own)
+        os.close(reader)
+    assert [record.fields["prompt"] for record in records] == ["Hello", "Bye"]
+    assert records[1].where == "standard input, item 2"
+
+
+def test_whole_numbers_as_pandas_writes_them(tmp_path):
+    (tmp_path / "a").write_text('{"id": 1.0, "prompt_token_ids": [1.0], "max_tokens": 12.0, "top_p": 0.5}')
+    fields = read_prompt_file(str(tmp_path / "a"))[0].fields
+    assert json.dumps(fields) == '{"id": 1.0, "prompt_token_ids": [1], "max_tokens": 12, "top_p": 0.5}'
