@@ -4,6 +4,8 @@ It imports little at its top, since a signal is handled only once `main` has beg
 """
 
 import importlib
+import io
+import os
 import sys
 from typing import NamedTuple, NoReturn
 
@@ -28,7 +30,18 @@ _COMMANDS = {
 
 
 def main() -> None:
-    command, *arguments = sys.argv[1:] or ["--help"]
+    _prepare_streams()
+    try:
+        _dispatch(*sys.argv[1:])
+        print(end="", flush=True)  # at exit, a failure would be reported as an ignored exception
+    except BrokenPipeError:
+        _discard_output()
+        sys.exit(141)
+    except (ValueError, OSError, RuntimeError) as error:  # the last is JAX's: no device, or a full one
+        _fail(str(error), status=1)
+
+
+def _dispatch(command: str = "--help", *arguments: str) -> None:
     if command == "--version":
         print(f"pagejax {__version__}")
     elif command in ("--help", "-h", "help"):
@@ -36,7 +49,7 @@ def main() -> None:
         print(f"Usage: pagejax COMMAND [flags]\n\n{listing}\n\n`pagejax COMMAND --help` lists its flags.")
     elif command in _COMMANDS:
         signals.install(_COMMANDS[command].status_after_signal)
-        _run(command, arguments)
+        _run(command, list(arguments))
     else:  # a flag or a whole command line may hold a key
         cause = f"Unknown command {command!r}" if command.isalpha() else "The command comes first"
         _fail(f"{cause}. The commands are {', '.join(_COMMANDS)}.", status=2)
@@ -58,10 +71,19 @@ def _run(command: str, arguments: list[str]) -> None:
             module.run(flag_values, positional)
     except flags.Error as error:
         _fail(f"{error}\n`pagejax {command} --help` lists the flags.", status=2)
-    except BrokenPipeError:
-        sys.exit(141)
-    except (ValueError, OSError, RuntimeError) as error:  # the last is JAX's: no device, or a full one
-        _fail(str(error), status=1)
+
+
+def _prepare_streams() -> None:
+    # A closed stream's number would go to the next file or pipe, which would then be read or written as it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that the locale may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _log_to_stderr() -> None:
@@ -76,5 +98,9 @@ def _log_to_stderr() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        _discard_output()
     print(f"pagejax: {message}", file=sys.stderr)
     sys.exit(status)

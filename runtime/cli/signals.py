@@ -12,7 +12,6 @@ import math
 import os
 import select
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -118,7 +117,7 @@ def _end() -> NoReturn:
     def last_words() -> None:
         writing.acquire()
         with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
+            print(end="", flush=True)
         with contextlib.suppress(OSError):
             if status:  # on a terminal, below the ^C or a progress bar
                 os.write(2, b"\n" * os.isatty(2) + b"pagejax: Interrupted.\n")

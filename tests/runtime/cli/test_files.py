@@ -43,6 +43,7 @@ def files(tmp_path, monkeypatch):
     }.items():
         os.symlink(target, link)
     os.link("p.txt", "hard")
+    os.mkfifo("pipe")
 
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if os.path.isfile(path)}
@@ -70,6 +71,7 @@ def files(tmp_path, monkeypatch):
         (generate, [*PROMPTS, "--output=loop"], "Cannot write --output"),
         (generate, [*PROMPTS, "--output=" + "x" * 300], "Cannot write --output .*too long"),
         (generate, [*PROMPTS, "--trace_file=no/t.json"], "Cannot write --trace_file .*no folder"),
+        (generate, [*PROMPTS, "--trace_file=pipe"], "Cannot write --trace_file pipe: it is a pipe"),
         (serve, ["model", "--flagfile=flags", "--trace_file=flags"], "overwrite the flag file"),
         (serve, ["model", "--trace_file=model/config.json"], "overwrite the model's file"),
         (
@@ -98,6 +100,34 @@ def test_redirected_streams_count_as_their_files(tmp_path_factory):
     with open("w.csv", "a") as results:
         options = binary("generate", "model", "--prompt=a", "--trace_file=w.csv", cache="")
         assert "the results" in subprocess.run(**options, stdout=results, stderr=subprocess.PIPE).stderr
+        options = binary("simulate", "--trace_file=w.csv", cache="")
+        assert "the report" in subprocess.run(**options, stdout=results, stderr=subprocess.PIPE).stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"], ["simulate", "--num_prompts=2"]])
+def test_a_reader_that_has_left_is_no_error(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        options = binary(*arguments, cache="", PYTHONUNBUFFERED="")
+        result = subprocess.run(**options, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
+def test_a_closed_standard_input_is_empty():
+    options = binary("simulate", "-", cache="")
+    options["args"] = ["sh", "-c", 'exec "$@" <&-', "sh", *options["args"]]
+    assert (
+        "standard input has no requests" in subprocess.run(**options, capture_output=True, timeout=60).stderr
+    )
+
+
+def test_a_character_that_the_locale_lacks_is_escaped():
+    options = binary("simulate", "-", cache="", PYTHONIOENCODING="ascii")
+    workload = "input_len,output_len,café\n1,1,a\n"
+    assert (
+        r"caf\xe9" in subprocess.run(**options, input=workload, encoding="utf-8", capture_output=True).stdout
+    )
 
 
 def test_devices_and_an_earlier_trace_beside_the_model_may_be_written():
