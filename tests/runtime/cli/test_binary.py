@@ -15,6 +15,7 @@ def pagejax(compilation_cache):
     return lambda *arguments: run_binary(*arguments, cache=compilation_cache)
 
 
+@pytest.mark.slow
 def test_a_converted_model_streams_the_same_text_and_a_second_start_compiles_nothing(
     pagejax, folder, llm, tmp_path, compilation_cache
 ):
@@ -29,6 +30,7 @@ def test_a_converted_model_streams_the_same_text_and_a_second_start_compiles_not
     assert programs[0] and programs[0] == programs[1]
 
 
+@pytest.mark.slow
 def test_a_prompt_file_gives_jsonl_on_two_ranks(pagejax, folder, llm, tmp_path):
     lines = [
         {"id": "x", "prompt": "Hello", "dp_rank": 1},
@@ -64,7 +66,7 @@ def test_a_prompt_file_gives_jsonl_on_two_ranks(pagejax, folder, llm, tmp_path):
         (["generate", "m", "--prompt=a", "--colour=red"], "colour"),
         (["generate", "m", "--prompt=a", "--temperature=nan"], "temperature must be a finite number"),
         (["generate", "m", "--prompt_file=./missing.txt"], "missing.txt"),
-        (["generate", "./missing", "--prompt=a"], "missing"),
+        pytest.param(["generate", "./missing", "--prompt=a"], "missing", marks=pytest.mark.slow),
         (["generate", "m", "--prompt=a", "--top_k=3"], "--temperature"),
         (["generate", "m", "--prompt_file", "--a-b"], "'--a-b'"),
         (["convert", "m"], "--output"),
@@ -76,6 +78,7 @@ def test_bad_input_gets_no_traceback(pagejax, arguments, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_truncated_weights_are_named(pagejax, folder, tmp_path):
     weights = shutil.copytree(folder, tmp_path / "broken") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])
@@ -84,6 +87,7 @@ def test_truncated_weights_are_named(pagejax, folder, tmp_path):
     assert "model.safetensors" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_backend(pagejax):
     result = pagejax("doctor")
     assert result.returncode == 0
@@ -95,6 +99,7 @@ def test_doctor_checks_every_backend(pagejax):
         assert line in result.stdout
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_warns_once_and_gives_the_same_text(folder, llm, compilation_cache):
     arguments = (
         "generate",
@@ -112,6 +117,7 @@ def test_without_a_compiler_it_warns_once_and_gives_the_same_text(folder, llm, c
     assert json.loads(result.stdout)["outputs"][0]["token_ids"] == expected.token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"), [("on", "Install g++ or clang++"), ("1", "must be auto, on or off, got '1'")]
 )

@@ -18,7 +18,7 @@ import urllib.request
 import pytest
 
 from benchmarks.server_process import wait_for
-from pagejax.models import load_model
+from pagejax.models import load_model, open_model, save_checkpoint
 from pagejax.runtime.cli.engine_flags import configure_jax
 from tests.support.engines import binary
 
@@ -49,8 +49,9 @@ def start(compilation_cache, tmp_path_factory):
     """Starts the binary. The process gets `log`, a function that gives its standard error so far."""
     with contextlib.ExitStack() as stack:
 
-        def start(*arguments, stdout=subprocess.DEVNULL, cache=compilation_cache):
-            options = binary(*arguments, cache=cache, PYTHONPROFILEIMPORTTIME="1", JAX_LOG_COMPILES="1")
+        def start(*arguments, stdout=subprocess.DEVNULL, cache=compilation_cache, verbose=True):
+            variables = {"PYTHONPROFILEIMPORTTIME": "1", "JAX_LOG_COMPILES": "1"} if verbose else {}
+            options = binary(*arguments, cache=cache, **variables)
             log = tmp_path_factory.mktemp("log") / "stderr"
             with log.open("w") as file:
                 process = stack.enter_context(subprocess.Popen(**options, stdout=stdout, stderr=file))
@@ -122,8 +123,8 @@ def test_serve(start, folder, tmp_path, compilation_cache, phase, seed):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 5))])
-def test_convert_while_it_saves(start, folder, tmp_path, seed):
-    process = start("convert", folder, f"--output={tmp_path / 'out'}")
+def test_convert_while_it_saves(start, folder, dense, tmp_path, seed):
+    process = start("convert", folder, f"--output={tmp_path / 'out'}", verbose=False)
     num_files = random.Random(seed).randrange(1, 6)
     wait_for(
         lambda: (
@@ -133,9 +134,12 @@ def test_convert_while_it_saves(start, folder, tmp_path, seed):
         0.001,
     )
     interrupt(process, seed)
+    assert process.log().splitlines() == ["pagejax: Interrupted."]
     assert {path.name for path in tmp_path.glob("[!.]*")} <= {"out"}
     if (tmp_path / "out").exists():
         load_model(tmp_path / "out")
+    save_checkpoint(open_model(folder), dense.params, tmp_path / "out", overwrite=True)
+    assert os.listdir(tmp_path) == ["out"]
 
 
 def test_simulate_leaves_a_whole_trace(start, tmp_path):
