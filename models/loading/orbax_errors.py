@@ -5,7 +5,9 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +21,9 @@ def one_error(describe: Callable[[str], Exception]) -> Iterator[None]:
     report = sys.unraisablehook
 
     def report_others(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
+        frames = traceback.walk_tb(unraisable.exc_traceback)
+        is_orbax = any("orbax" in Path(frame.f_code.co_filename).parts for frame, _ in frames)
+        if not is_orbax and str(unraisable.exc_value) != "Event loop is closed":
             report(unraisable)
 
     def is_no_echo(record: logging.LogRecord) -> bool:

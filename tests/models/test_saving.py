@@ -134,3 +134,25 @@ def test_convert_checks_its_output_before_it_opens_the_model(
     convert.define_flags(values)
     with pytest.raises(ValueError, match=message):
         convert.run(values, values(["pagejax", *arguments])[1:])
+
+
+@pytest.mark.slow
+def test_damage_that_only_orbax_finds_prints_no_traceback(original, tmp_path):
+    """A step folder has no manifest. Its abandoned reads fail later, when they are collected."""
+    step = shutil.copytree(original[2], tmp_path / "step", ignore=shutil.ignore_patterns("pagejax.json"))
+    script = """if True:
+        import gc, pathlib, sys
+        from pagejax.models import load_model
+        for path in sorted(pathlib.Path(sys.argv[1]).rglob("d/*")) * 3:
+            content = path.read_bytes()
+            path.write_bytes(b"")
+            try:
+                load_model(sys.argv[1])
+            except ValueError as error:
+                print(error)
+            gc.collect()
+            path.write_bytes(content)
+    """
+    result = subprocess.run([sys.executable, "-c", script, step], env=ENV, capture_output=True, text=True)
+    assert "incomplete or damaged" in result.stdout
+    assert (result.returncode, result.stderr) == (0, "")
