@@ -18,7 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 import pagejax
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.async_llm import AsyncLLM
-from pagejax.runtime.server.body import Body, parse_body, read_body
+from pagejax.runtime.server.body import Body, Precheck, parse_body, read_body
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
 from pagejax.runtime.server.metrics import Metrics
 from pagejax.runtime.server.openai import tokens
@@ -37,6 +37,7 @@ from pagejax.runtime.server.openai.schemas import (
 )
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.text.chat import check_num_turns
 
 OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"
@@ -121,28 +122,39 @@ class App:
         return await self._generate(request, CompletionRequest, CompletionAnswer)
 
     async def _chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, ChatRequest, ChatAnswer)
+        limit = self._ready.model.engine.max_model_len
+        return await self._generate(
+            request, ChatRequest, ChatAnswer, lambda fields: check_num_turns(fields.get("messages"), limit)
+        )
 
     async def _generate(
-        self, request: Request, schema: type[Generation], prepare: Callable[[ServedModel, Generation], Answer]
+        self,
+        request: Request,
+        schema: type[Generation],
+        prepare: Callable[[ServedModel, Generation], Answer],
+        precheck: Precheck | None = None,
     ) -> Response:
         arrival_time, backend = time.monotonic(), self._ready
         answer = await self._off_loop(
-            request, schema, lambda model, body: prepare(model, _with_headers(body, request))
+            request, schema, lambda model, body: prepare(model, _with_headers(body, request)), precheck
         )
         return AnswerResponse(
             backend.llm, answer, backend.metrics.observer(answer.body.priority, arrival_time)
         )
 
     async def _off_loop(
-        self, request: Request, schema: type[Body], work: Callable[[ServedModel, Body], T]
+        self,
+        request: Request,
+        schema: type[Body],
+        work: Callable[[ServedModel, Body], T],
+        precheck: Precheck | None = None,
     ) -> T:
         """Parses the body and works on it in a thread, while the event loop keeps the streams going."""
         model = self._ready.model
         data = await read_body(request, self._options.max_request_bytes)
         executor = self._large_bodies if len(data) > LARGE_BODY_BYTES else self._small_bodies
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(executor, lambda: work(model, parse_body(data, schema)))
+        return await loop.run_in_executor(executor, lambda: work(model, parse_body(data, schema, precheck)))
 
     async def _tokenize(self, request: Request) -> Response:
         return json_response(await self._off_loop(request, TokenizeRequest, tokens.tokenize))

@@ -1,7 +1,7 @@
 """From the bytes of a request to a checked value, or to an error that names the field."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import pydantic
@@ -21,6 +21,8 @@ _PROBLEMS = {
 }
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
+Precheck = Callable[[dict[str, Any]], None]
+"""Sees a body's unchecked fields, to refuse what would take long to check."""
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -38,13 +40,15 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
     return bytes(body)
 
 
-def parse_body(data: bytes, schema: type[Body]) -> Body:
+def parse_body(data: bytes, schema: type[Body], precheck: Precheck | None = None) -> Body:
     try:
         fields = json.loads(data)  # unlike pydantic's parser, it takes a byte-order mark and UTF-16
     except RecursionError:
         raise _error((), _TOO_DEEP) from None
     except ValueError as error:
         raise _error((), f"is not valid JSON: {error}.") from None
+    if precheck and isinstance(fields, dict):
+        precheck(fields)
     try:
         body = schema.model_validate(fields)
     except pydantic.ValidationError as error:
@@ -60,9 +64,12 @@ def parse_body(data: bytes, schema: type[Body]) -> Body:
 
 def _depth(value: Any) -> int:
     depth, level = 0, [value]
-    while nested := [each for each in level if type(each) in (dict, list)]:
-        depth += 1
-        level = [item for each in nested for item in (each.values() if type(each) is dict else each)]
+    while not {dict, list}.isdisjoint(map(type, level)):  # quick on token ids, which come by the million
+        inner: list[Any] = []
+        for each in level:
+            if type(each) in (dict, list):
+                inner += each.values() if type(each) is dict else each
+        depth, level = depth + 1, inner
     return depth
 
 

@@ -6,7 +6,7 @@ Chat -> ChatFormat.prepare -> PreparedChat: a prompt for the engine, and a reade
 import dataclasses
 from collections.abc import Sequence
 
-from pagejax.errors import InvalidRequestError, refuse
+from pagejax.errors import ContextLengthError, InvalidRequestError, refuse
 from pagejax.runtime.text.conversation import Json, template_messages, template_tool
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.text.tool_calls import TOOL_FORMATS, CallDelta, ToolCallParser, detect_tool_format
@@ -78,6 +78,12 @@ class PreparedChat:
         return calls
 
 
+def check_num_turns(messages: object, max_tokens: int | None) -> None:
+    """Each turn counts as a token at least. Rendering a hundred thousand of them would take seconds."""
+    if max_tokens is not None and isinstance(messages, list | tuple) and len(messages) > max_tokens:
+        raise ContextLengthError.over(max_tokens, f"messages has {len(messages)} turns", "messages")
+
+
 class ChatFormat:
     """How one model reads conversations and writes answers. Any thread may use it."""
 
@@ -88,6 +94,7 @@ class ChatFormat:
 
     def prepare(self, chat: Chat, max_tokens: int | None) -> PreparedChat:
         """Raises InvalidRequestError for a chat that is malformed, or longer than `max_tokens`."""
+        check_num_turns(chat.messages, max_tokens)
         tool_use = ToolUse(
             self._tokenizer, self._tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )

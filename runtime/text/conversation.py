@@ -15,6 +15,8 @@ from pagejax.errors import InvalidRequestError, check_text
 Json = Mapping[str, Any]
 
 _SPEAKERS = ("system", "developer", "user", "assistant")  # any other role may bring data instead of text
+# What clients leave in a message or a call for themselves, or for other servers.
+_CLIENT_NOTES = ("annotations", "cache_control", "index", "parsed", "provider_specific_fields")
 _TEXT_KEYS = {  # by the part's type
     "text": "text",
     "input_text": "text",
@@ -65,7 +67,7 @@ def text_parts(content: object) -> list[str]:
 def _turn(field: str, message: Json, as_parts: bool) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"{field} must be {{'role': ..., 'content': ...}}.", field)
-    given = _without_nulls(message)
+    given = _without_notes(message)
     role, content, calls = given["role"], given.get("content", []), given.get("tool_calls", ())
     if not isinstance(calls, list | tuple):
         raise InvalidRequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
@@ -114,9 +116,7 @@ def _call(call: Any) -> Any:
         "name": function.get("name"),
         "arguments": arguments if isinstance(arguments, Mapping) else {},
     }
-    plain = _without_nulls({"id": call.get("id"), "type": "function", **call, "function": function})
-    plain.pop("index", None)  # left over from a stream
-    return plain
+    return _without_notes({"id": call.get("id"), "type": "function", **call, "function": function})
 
 
 def _with_one_system_turn(turns: list[Json]) -> list[Json]:
@@ -135,6 +135,10 @@ def _joined(texts: Sequence[str], separator: str = "\n") -> str:
 
 def _without_nulls(fields: Json) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _without_notes(fields: Json) -> dict[str, Any]:
+    return {key: value for key, value in _without_nulls(fields).items() if key not in _CLIENT_NOTES}
 
 
 @functools.lru_cache(maxsize=16)

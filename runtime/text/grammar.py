@@ -18,6 +18,8 @@ from pagejax.runtime.values.sampling_params import StructuredOutputsParams
 _FIELD = "structured_outputs"
 _CACHED_GRAMMARS = 256
 _NOT_TEXT = b"\xff"  # how llguidance marks a special token
+# A row has four items for each optional property of an object, and the default stops at 500 of them.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000)
 _Format = Literal["lark", "grammar", "regex", "choice", "json"]
 
 
@@ -85,7 +87,9 @@ class GrammarCompiler:
             return self._vocabulary
 
     def _compile(self, kind: _Format, text: str, strict: bool) -> Grammar:
-        matcher = llguidance.LLMatcher(self.vocabulary(), _definition(kind, text, strict), log_level=0)
+        matcher = llguidance.LLMatcher(
+            self.vocabulary(), _definition(kind, text, strict), log_level=0, limits=_LIMITS
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # some grammars prove too large only now
         if matcher.is_error():
@@ -110,6 +114,8 @@ class _Spelling:
         for token, added in tokenizer.backend.get_added_tokens_decoder().items():
             if token < vocab_size and (added.special or added.content[:1] + added.content[-1:] == "<>"):
                 self.tokens[token] = _NOT_TEXT + added.content.encode()
+        for token in eos_token_ids:  # it would end the answer wherever its text is allowed
+            self.tokens[token] = _NOT_TEXT + tokenizer.token_bytes(token)
         self._byte_ids = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
         self._leads = {lead: len(self._encode(lead)) for lead in ("", "\x02")}  # this takes the leading space
 

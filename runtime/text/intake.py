@@ -105,6 +105,9 @@ class Intake:
             if self._tokenizer is None:
                 raise InvalidRequestError("With skip_tokenizer_init, a prompt must be token ids.", "prompt")
             prompt = self._tokenizer.encode(prompt, max_tokens=self._limits.max_model_len) if prompt else []
+        limit = self._limits.max_model_len
+        if isinstance(prompt, list | tuple) and len(prompt) > limit:
+            raise ContextLengthError.over(limit, f"the prompt has {len(prompt)} tokens")
         try:
             ids = np.asarray(prompt)
         except ValueError:  # ragged

@@ -36,18 +36,22 @@ _ALWAYS_TRUE: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
     "properties": [[]],
+    "type": ["any"],  # how transformers and smolagents write Any
     "minimum": [-math.inf],
     "maximum": [math.inf],
     "exclusiveMinimum": [-math.inf],
     "exclusiveMaximum": [math.inf],
 }
+# What JavaScript has and Python lacks: "any character", named groups, and some escapes.
+_JAVASCRIPT_ONLY = re.compile(r"\[\^\]|(?<=\()\?<\w+>|\\k<\w+>|\\c[A-Za-z]|\\[pPu]\{[\w=]+\}")
 _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 def normalise(root: Schema) -> None:
     """Respells what llguidance would stumble over. Whatever fits the result fits the original."""
-    if isinstance(draft := root.get("$schema"), str) and _complaint({"$schema": draft}):
-        del root["$schema"]
+    for keyword in ("$schema", "$id"):
+        if isinstance(name := root.get(keyword), str) and _complaint({keyword: name}):
+            del root[keyword]
     for _, node in _walk(root):
         if node.get("not") in ({}, True):  # how zod writes "never"
             del node["not"]
@@ -208,7 +212,7 @@ def _is_of_another_dialect(pattern: str) -> bool:
     if not (complaint := _complaint({"pattern": pattern})):
         return False
     try:
-        return "not supported" in complaint or bool(re.compile(pattern))
+        return "not supported" in complaint or bool(re.compile(_JAVASCRIPT_ONLY.sub("a", pattern)))
     except (re.error, OverflowError):
         return False
 

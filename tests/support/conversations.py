@@ -18,10 +18,11 @@ def random_chat(rng):
 
 
 def _message(rng, role):
-    optional = {"name": rng.choice(["bot", None])}
+    optional = {"name": rng.choice(["bot", None]), "cache_control": {"type": "ephemeral"}}
     if role == "tool":
         optional["tool_call_id"] = "call00001"
     if role == "assistant":
+        optional |= {"provider_specific_fields": {"refusal": None}, "annotations": [], "parsed": {"a": 1}}
         optional[rng.choice(["reasoning", "reasoning_content"])] = rng.choice(["Hm.", None])
         optional["refusal"] = rng.choice(["No.", None])
         optional["tool_calls"] = rng.choice([None, [], [_call(rng)], [_call(rng), _call(rng)]])
@@ -41,13 +42,14 @@ def _content(rng):
 
 def _call(rng):
     function = {"name": rng.choice("fg"), "arguments": rng.choice(ARGUMENTS)}
-    return {"id": "call00001", "type": "function", "function": function} | _some(rng, {"index": 0})
+    notes = _some(rng, {"index": 0, "provider_specific_fields": {}})
+    return {"id": "call00001", "type": "function", "function": function} | notes
 
 
 def _tool(rng, name):
     optional = {"description": rng.choice(["Does it.", None]), "parameters": SCHEMA, "strict": False}
     function = _shuffled(rng, {"name": name} | _some(rng, optional))
-    return _shuffled(rng, {"type": "function", "function": function})
+    return _shuffled(rng, {"type": "function", "function": function} | _some(rng, {"cache_control": {}}))
 
 
 def _some(rng, fields):

@@ -29,11 +29,15 @@ class Schema(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        """A null is the same as leaving the field out."""
+    def _as_meant(cls, data: Any) -> Any:
+        """A null is the same as leaving the field out, and 50.0 the same as 50."""
         if not isinstance(data, dict):
             return data
-        given = ((name, value) for name, value in data.items() if value is not None)
+        given = (
+            (name, int(value) if type(value) is float and value.is_integer() else value)
+            for name, value in data.items()
+            if value is not None
+        )
         # More fields than the class has include an unknown one, and one error is enough.
         return dict(itertools.islice(given, len(cls.model_fields) + 1))
 
@@ -54,7 +58,7 @@ def _as_list(value: object) -> object:
 
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     def is_ids(item: object) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
+        return isinstance(item, list) and {int}.issuperset(map(type, item))
 
     prompts: Any = [value] if isinstance(value, str) or is_ids(value) else value
     if not isinstance(prompts, list) or not (
@@ -206,20 +210,27 @@ class CompletionRequest(GenerationRequest):
     suffix: Annotated[None, _only("")] = None
 
 
-class CalledFunction(Schema):
+class ClientNotes(Schema):
+    """What clients write into a conversation for themselves, or for other servers. No template sees it."""
+
+    cache_control: Any = Field(None, exclude=True)
+    provider_specific_fields: Any = Field(None, exclude=True)  # LiteLLM adds this to each answer
+
+
+class CalledFunction(ClientNotes):
     name: str
     arguments: Annotated[Any, AfterValidator(_check_arguments)] = None
     parsed_arguments: Any = Field(None, exclude=True)  # the openai client's `parse` adds this
 
 
-class ToolCall(Schema):
+class ToolCall(ClientNotes):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = None
 
 
-class Message(Schema):
+class Message(ClientNotes):
     role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: Annotated[Any, AfterValidator(_check_content)] = None
     name: str | None = None
@@ -247,7 +258,7 @@ class Function(Schema):
     strict: bool | None = None
 
 
-class Tool(Schema):
+class Tool(ClientNotes):
     type: Literal["function"] = "function"
     function: Function
 

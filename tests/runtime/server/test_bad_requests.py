@@ -154,6 +154,7 @@ def test_a_logit_bias_key_that_is_no_token_id_is_named(server, key):
         (COMPLETIONS, {"prompt": [1] * (MAX_MODEL_LEN + 1)}, "prompt"),
         (COMPLETIONS, {"max_tokens": MAX_MODEL_LEN, "stream": True}, "max_tokens"),
         (CHAT, {"messages": [{"role": "user", "content": "!" * 4_000_000}]}, "messages"),
+        (CHAT, {"messages": [*HELLO * MAX_MODEL_LEN, "never looked at"]}, "messages"),
         (CHAT, {"max_completion_tokens": MAX_MODEL_LEN}, "max_completion_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -191,6 +192,11 @@ def test_nulls_and_harmless_fields_pass(server, path, schema):
     nulls = dict.fromkeys([*schema.model_fields, "unheard_of"])
     harmless = {"user": "me", "use_beam_search": False, "stop": [], "response_format": {"type": "text"}}
     assert call(server, path, nulls | harmless | VALID[path]).status == 200
+
+
+def test_a_whole_number_may_have_a_decimal_point(server):
+    body = VALID[COMPLETIONS] | {"max_tokens": 3.0, "top_k": 50.0, "n": 2.0, "seed": 1.0, "ignore_eos": True}
+    assert call(server, COMPLETIONS, body).json["usage"]["completion_tokens"] == 6
 
 
 VALUES = [

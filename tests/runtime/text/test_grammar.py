@@ -91,6 +91,16 @@ def test_the_tokenizer_and_the_model_may_differ_in_size(tmp_path, excess):
     assert max(allowed_ids(anything, vocab_size)) < tokenizer.num_ids
 
 
+def test_an_eos_token_that_is_ordinary_text_comes_only_at_the_end():
+    tokenizer, (stop,) = tokenizer_of("byte_level"), spell("byte_level", "#")
+    compiler = GrammarCompiler(tokenizer, tokenizer.num_ids, [EOS, stop])
+    grammar, may_stop = compiler.compile(StructuredOutputsParams(json={"type": "string"})), []
+    for token in spell("byte_level", '"a"'):
+        assert grammar.advance(token) is None
+        may_stop.append(stop in allowed_ids(grammar, tokenizer.num_ids))
+    assert may_stop == [False, False, True]
+
+
 def test_each_compile_starts_afresh_and_knows_when_it_is_complete():
     constraint = StructuredOutputsParams(regex="ab+")
     first, states = compiler_of("tekken").compile(constraint), []

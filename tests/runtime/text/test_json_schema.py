@@ -130,6 +130,16 @@ WRITTEN = {  # in the shapes of zod, MCP servers, OpenAPI and typed clients
         "a.b",
         "pattern",
     ),
+    "zod_any_character": (STRING | {"pattern": "^[^]*$"}, "a\n", 1, "pattern"),
+    "zod_named_group": (STRING | {"pattern": r"^(?<a>\p{L})\k<a>\cJ$"}, "aa\n", 1, "pattern"),
+    "type_any": (fields(a={"type": "any"}), {"a": [1]}, {}, None),
+    "id_that_is_no_uri": (INTEGER | {"$id": "My type"}, 1, "a", None),
+    "many_optional_properties": (
+        fields(False, **{f"p{i}": INTEGER for i in range(1000)}),
+        {"p0": 1, "p999": 2},
+        [],
+        None,
+    ),
     "unknown_draft": (INTEGER | {"$schema": "http://json-schema.org/schema#"}, 1, "a", None),
     "unset_fields": (STRING | {"enum": None, "minLength": None, "maxLength": 2.0}, "ab", "abc", None),
     "number_format": (

@@ -123,6 +123,16 @@ def test_stop_strings(complete, stream):
     assert finish(**stop_token) == ("XABCD", "stop", ord("C"))  # it ends only an answer that is complete
 
 
+def test_a_stop_token_does_not_cut_json(complete):
+    eager = {"stop_token_ids": [ord("#")], "logit_bias": {ord("#"): 100, ord('"'): 50}}
+    (choice,) = complete(structured_outputs={"json": {"type": "string"}}, **eager).choices
+    assert (choice.text, choice.stop_reason) == ('""', ord("#"))
+
+
+def test_a_seed_of_minus_one_is_no_seed(complete):
+    assert len({complete(seed=-1, temperature=2, ignore_eos=True).choices[0].text for _ in range(4)}) == 4
+
+
 def test_no_chunk_holds_part_of_a_character(complete):
     texts = [chunk.choices[0].text for chunk in complete(stream=True, **forced("A😀B"))]
     assert "".join(texts) == "A😀B"
