@@ -125,6 +125,17 @@ def test_a_partial_download_is_named_offline_and_completed_online(hub, folder, n
     assert (open_model(MODEL).folder / name).read_bytes() == (folder / name).read_bytes()
 
 
+def test_a_cache_that_was_filled_file_by_file(hub, folder, monkeypatch, caplog):
+    hub.publish(folder)
+    for path in set(folder.iterdir()) - {folder / TEMPLATE}:
+        huggingface_hub.hf_hub_download(MODEL, path.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    open_model(MODEL)
+    assert TEMPLATE in caplog.text  # nothing says whether the model has one
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert files(open_model(MODEL).folder) == files(folder)
+
+
 def test_a_cache_without_the_spare_vocabularies_is_complete(hub, folder):
     (folder / "tokenizer.model").write_text("spare")
     hub.is_mirror = False

@@ -17,6 +17,7 @@ PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": -0.5, "repetition_pen
     [
         (NO_EFFECT, {}),
         (PENALTIES, PENALTIES),
+        ({"temperature": 0.9, "top_p": 0.6, "max_length": 4096}, {"temperature": 0.9, "top_p": 0.6}),
         ({"top_k": 50.0, "max_new_tokens": 2048.0}, {"top_k": 50, "max_tokens": 2048}),
         ({"do_sample": True, "temperature": 1, "top_p": None, "penalty_alpha": 0.6}, {"temperature": 1.0}),
         ({"do_sample": False, "temperature": 0.6, "typical_p": 0.5}, {"temperature": 0.0}),
