@@ -110,6 +110,17 @@ def test_a_named_tool_is_called_once(chat):
     assert tool_call.function.name == "weather" and Weather.model_validate_json(tool_call.function.arguments)
 
 
+def test_a_streamed_call_joins_to_the_plain_one(client, chat):
+    fields = {"tools": [WEATHER_TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+    (plain,) = chat(**fields).choices[0].message.tool_calls
+    with client.chat.completions.stream(model="tiny", messages=HELLO, temperature=0, **fields) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (streamed,) = choice.message.tool_calls
+    assert (choice.finish_reason, streamed.function.name) == ("tool_calls", "weather")
+    assert streamed.function.arguments == plain.function.arguments
+
+
+@pytest.mark.slow
 def test_required_tools_plain_and_streamed(client, chat):
     fields = {
         "tools": TOOLS,
