@@ -79,11 +79,9 @@ def _prepare(text: str) -> tuple[str, str]:
     schema["x-guidance"] = _SPACING | options | {"lenient": True, "coerce_one_of": True}
     normalise(schema)
     places: dict[str, list[str]] = {}
+    for keyword, path in relax(schema):
+        places.setdefault(keyword, []).append(path)
     is_error, complaints = validate(schema)
-    if complaints:
-        for keyword, path in relax(schema):
-            places.setdefault(keyword, []).append(path)
-        is_error, complaints = validate(schema)
     if is_error:
         raise ValueError(complaints[0])
     relaxed = [

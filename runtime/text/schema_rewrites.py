@@ -59,6 +59,7 @@ def normalise(root: Schema) -> None:
         if isinstance(reference := node.get("$ref"), str):  # to such names as Page<User>
             node["$ref"] = urllib.parse.quote(reference, safe="#/%:$?=&@")
         _settle_tags(root, node)
+        _close_narrow_range(node)
         # Beside a recursive reference, llguidance refuses even a keyword that it ignores elsewhere.
         refers = node is not root and not node.keys().isdisjoint(("$ref", *_UNIONS))
         for keyword, value in list(node.items()):
@@ -75,6 +76,10 @@ def normalise(root: Schema) -> None:
 
 def relax(root: Schema) -> Iterator[tuple[str, str]]:
     """Loosens or removes what llguidance cannot enforce. Yields each such keyword with its place."""
+    for path, node in _walk(root):
+        yield from ((keyword, path) for keyword in _relax_long_integers(node))
+    if not _complaint(root):
+        return
     for path, node in _walk(root):
         for relax_some in (_relax_unimplemented, _relax_string, _relax_number, _relax_object):
             yield from ((keyword, path) for keyword in relax_some(node))
@@ -164,6 +169,17 @@ def _settle_tags(root: Schema, union: Schema) -> None:
                 target["required"].append(name)
 
 
+def _close_narrow_range(node: Schema) -> None:
+    """In a range narrower than 1, llguidance admits a whole bound that is exclusive. This steps inside it."""
+    low, high = (node.get(f"exclusive{end}", node.get(end.lower())) for end in ("Minimum", "Maximum"))
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high < low + 1):
+        return
+    digits = 6 - math.floor(math.log10(high - low))
+    for end, bound, sign in (("Minimum", low, 1), ("Maximum", high, -1)):
+        if type(node.get(f"exclusive{end}")) in (int, float) and bound == int(bound):
+            node[f"exclusive{end}"] = round(bound + sign / 10**digits, digits)
+
+
 def _is_annotation(keyword: str) -> bool:
     names_schemas = keyword.startswith("$") or keyword in ("id", "definitions")
     return not (names_schemas or keyword in _CONSTRAINTS or _is_unimplemented(keyword))
@@ -178,6 +194,16 @@ def _relax_unimplemented(node: Schema) -> Iterator[str]:
     for keyword in list(filter(_is_unimplemented, node)):
         del node[keyword]
         yield keyword
+
+
+def _relax_long_integers(node: Schema) -> Iterator[str]:
+    """llguidance would round them to floats without a word, and then force another number."""
+    for keyword, values in (("const", [node.get("const")]), ("enum", node.get("enum"))):
+        if isinstance(values, list) and any(type(each) is int and abs(each) > 2**53 for each in values):
+            del node[keyword]
+            if all(type(each) is int for each in values):
+                node["type"] = "integer"
+            yield f"{keyword}, with an integer beyond 2**53,"
 
 
 def _relax_number(node: Schema) -> Iterator[str]:

@@ -65,6 +65,9 @@ PET = Annotated[Cat | Dog, Field(discriminator="kind")]
 PYDANTIC = {  # a type, a valid value, an invalid one, and the keyword that has to be relaxed
     "int": (Annotated[int, Field(gt=0, lt=100, multiple_of=5)], 95, 100, None),
     "float": (Annotated[float, Field(ge=0, le=1)], 0.25, 1.5, None),
+    "just_above_zero": (Annotated[float, Field(gt=0, le=0.5)], 0.001, 0, None),
+    "just_below_minus_one": (Annotated[float, Field(ge=-1.5, lt=-1)], -1.001, -1, None),
+    "long_id": (Literal[2**53 + 1, 5], 2**53 + 1, "a", "enum, with an integer beyond 2**53"),
     "infinite": (Limit, {"size": 2.5}, {"size": -1}, None),
     "int64": (Annotated[int, Field(ge=-(2**63), le=9)], -7, 10, "minimum"),
     "str": (Annotated[str, Field(min_length=2, max_length=3)], 'é\n"', "abcd", None),
