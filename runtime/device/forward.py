@@ -73,8 +73,10 @@ def forward(
     hidden = model.hidden_states(token_ids, positions, StepContext(attend, is_live))
     with jax.named_scope("sample"):
         logits = logits_at(model, hidden, row_tokens, mesh)
+        # A plain copy would get a GPU stream of its own, which cuts the step's command buffer in two.
+        kept = jnp.where(is_live[:, None], hidden, 0)
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(
-            logits, rows, state.last_tokens, hidden, state.hidden
+            logits, rows, state.last_tokens, kept, state.hidden
         )
     buffers = tuple(cache.buffers for cache in caches)
     return StepState(buffers, page_table, last_tokens, all_hidden), StepOutputs(tokens, logits, rows)
