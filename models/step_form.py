@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -56,23 +56,27 @@ class StepForm:
         return weights
 
     def to_params(self, weights: StepWeights) -> Params:
-        leaves = {}
+        leaves: dict[str, jax.Array] = {}
         with jax.set_mesh(None):
             for parts, weight in zip(self._parts.values(), weights, strict=True):
                 arrays = [weight] if len(parts) == 1 else _splitter(self._shapes(parts))(weight)
                 leaves.update(zip(parts, arrays, strict=True))
         return unflatten(dict(sorted(leaves.items())))
 
-    def module(self, weights: StepWeights) -> CausalLM:
-        """The step's module over these arrays or tracers."""
+    def module(self, weights: Sequence[jax.Array | jax.ShapeDtypeStruct]) -> CausalLM:
+        """The step's module over these arrays, tracers or shapes."""
         return self._module.with_params(unflatten(dict(zip(self._parts, weights, strict=True))))
 
     def _shapes(self, parts: tuple[str, ...]) -> _Shapes:
         return tuple(self._public[part] for part in parts)
 
 
+def can_fuse(module: CausalLM) -> TypeGuard[Decoder]:
+    return type(module) is Decoder
+
+
 def _fused_module(module: CausalLM) -> CausalLM:
-    if type(module) is not Decoder:
+    if not can_fuse(module):
         raise ValueError("fuse_weights is for the built-in families. Leave it out for a model of your own.")
     config, layout = module.config, module.layout
     # KV heads that are too few to shard are replicated, and cannot join the sharded queries.

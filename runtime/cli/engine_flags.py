@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +26,10 @@ _DEFINERS: dict[type, Callable[..., object]] = {
 }
 
 
+class _BinaryOptions(EngineOptions):
+    may_share_weights = False
+
+
 def define_engine_flags(flag_values: flags.FlagValues) -> None:
     for field in dataclasses.fields(EngineOptions):
         choices = f"<{'|'.join(field.metadata['choices'])}> " * bool(field.metadata["choices"])
@@ -45,7 +48,7 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
         stray = quoted(args[-1], flag_values)
         raise ValueError(f"Unexpected argument {stray}: the only positional argument is the model.")
     values["model"] = values["model"] or "".join(args)
-    return EngineOptions(**values)
+    return _BinaryOptions(**values)
 
 
 def model_folders(options: EngineOptions) -> dict[str, str | None]:
@@ -75,36 +78,10 @@ def is_follower(options: EngineOptions) -> bool:
 def start_engine(options: EngineOptions) -> Engine:
     """On a follower it never returns."""
     _set_up_jax(options)
-    import jax
-
     from pagejax.runtime.engine.cluster import lead_or_follow
     from pagejax.runtime.engine.engine import Engine
 
-    options = with_binary_defaults(options, jax.default_backend())
     return lead_or_follow(options) if options.is_multi_process else Engine(options)
-
-
-def with_binary_defaults(options: EngineOptions, platform: str) -> EngineOptions:
-    """Nobody shares the binary's weights, so it fuses them where launches are costly."""
-    if options.fuse_weights is None and platform == "gpu" and _is_built_in(options):
-        return dataclasses.replace(options, fuse_weights=True)
-    return options
-
-
-def _is_built_in(options: EngineOptions) -> bool:
-    """A program may register a model of its own, even under a family's name, and then call `main`."""
-    from pagejax.models import open_model
-    from pagejax.models.decoder import Decoder
-
-    logger = logging.getLogger("pagejax.models")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # the engine opens the model again, and warns then
-    try:
-        return (
-            type(open_model(options.model, weights=False, config=options.hf_config_path)._module) is Decoder
-        )
-    finally:
-        logger.setLevel(level)
 
 
 def _set_up_jax(options: EngineOptions) -> None:

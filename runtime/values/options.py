@@ -3,9 +3,10 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pagejax.errors import check_bool, check_float, check_int
+from pagejax.scheduler.config import POLICIES
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ def _option(
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """None means that the engine chooses; docs/options.md says how."""
+
+    may_share_weights: ClassVar[bool] = True  # with a trainer; no flag of the binary does
 
     model: str = _option("", str, "A hub id, a Hugging Face folder or an Orbax folder.")
     hf_config_path: str | None = _option(
@@ -67,7 +70,7 @@ class EngineOptions:
     max_num_seqs: int | None = _option(None, int, "Running sequences per rank. Default: by device.")
     max_num_batched_tokens: int | None = _option(None, int, "Tokens per step and rank. Default: by device.")
     scheduling_policy: str | Callable[..., Any] = _option(
-        "priority", str, "The order of requests.", choices=("priority", "fcfs", "aging", "deadline")
+        "priority", str, "The order of requests.", choices=POLICIES
     )
     aging_seconds: float | None = _option(
         None, float, "Policy aging: the wait worth one priority level.", low=0

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pagejax.models import BoundModel, Params, open_model
-from pagejax.models.step_form import StepForm
+from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.pallas_kernels import KVCache
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
@@ -71,6 +71,15 @@ class Blueprint:
         )
 
 
+def should_fuse(options: EngineOptions, platform: str, model: BoundModel) -> bool:
+    """Fusing saves a GPU launches, but copies weights that the engine could have shared with a trainer."""
+    if options.fuse_weights is not None:
+        return options.fuse_weights
+    return (
+        platform == "gpu" and not options.may_share_weights and can_fuse(model.module(model.abstract_params))
+    )
+
+
 def draw_up(
     options: EngineOptions,
     devices: Sequence[Any] | None = None,
@@ -83,7 +92,7 @@ def draw_up(
     )
     target = choose_target(options, make_mesh(options, devices), source.dtype)
     model = source.bind(target.mesh, target.dtype, expert_parallel=options.enable_expert_parallel)
-    step_form = StepForm(model, fuse=bool(options.fuse_weights))
+    step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)
     cache = CachePlan(step_form.module(step_form.abstract).layer_caches, target, batch.page_size)

@@ -1,8 +1,5 @@
 """The engine options that the binary settles in its own way."""
 
-import json
-import shutil
-
 import pytest
 from absl import flags
 
@@ -10,23 +7,18 @@ from pagejax.models import register_model
 from pagejax.models.decoder import Decoder
 from pagejax.runtime.cli import engine_flags
 from pagejax.runtime.cli.arguments import parse
+from pagejax.runtime.device.setup.blueprint import draw_up, should_fuse
+from pagejax.runtime.values.options import EngineOptions
 
 
-@pytest.fixture
-def fuses(monkeypatch):
-    """The `fuse_weights` that the engine would get for these arguments on this platform."""
-    monkeypatch.setattr(engine_flags, "_set_up_jax", lambda options: None)
-    for name in ("engine.Engine", "cluster.lead_or_follow"):
-        monkeypatch.setattr(f"pagejax.runtime.engine.{name}", lambda options: options)
+def binary_options(*arguments):
+    flag_values = flags.FlagValues()
+    engine_flags.define_engine_flags(flag_values)
+    return engine_flags.engine_options(flag_values, parse(list(map(str, arguments)), flag_values))
 
-    def fuses(platform, *arguments):
-        flag_values = flags.FlagValues()
-        engine_flags.define_engine_flags(flag_values)
-        options = engine_flags.engine_options(flag_values, parse(list(map(str, arguments)), flag_values))
-        monkeypatch.setattr("jax.default_backend", lambda: platform)
-        return engine_flags.start_engine(options).fuse_weights
 
-    return fuses
+def fuses(platform, options):
+    return should_fuse(options, platform, draw_up(options).model)
 
 
 @pytest.mark.parametrize(
@@ -34,31 +26,25 @@ def fuses(monkeypatch):
     [
         ("gpu", [], True),
         ("gpu", ["--load_format=dummy"], True),
-        ("gpu", ["--dp=2", "--coordinator_address=127.0.0.1:1", "--num_processes=2", "--process_id=1"], True),
+        ("gpu", ["--dp=2"], True),
         ("gpu", ["--no-fuse-weights"], False),
-        ("cpu", [], None),
-        ("tpu", [], None),
+        ("cpu", [], False),
+        ("tpu", [], False),
         ("cpu", ["--fuse_weights"], True),
     ],
 )
-def test_a_family_is_fused_on_a_gpu_unless_the_user_says_otherwise(
-    fuses, folder, platform, arguments, expected
-):
-    assert fuses(platform, folder, *arguments) is expected
+def test_a_family_is_fused_on_a_gpu_unless_the_user_says_otherwise(folder, platform, arguments, expected):
+    assert fuses(platform, binary_options(folder, *arguments)) is expected
 
 
-def test_a_model_of_ones_own_is_not_fused_even_under_a_familys_name(fuses, folder, dense, monkeypatch):
+def test_a_program_that_may_share_the_weights_must_ask(folder):
+    assert not fuses("gpu", EngineOptions(model=str(folder)))
+
+
+def test_a_model_of_ones_own_is_not_fused_even_under_a_familys_name(folder, dense, monkeypatch):
     class Own(Decoder):
         pass
 
     monkeypatch.setattr("pagejax.models.registry._registered", {})
     register_model("LlamaForCausalLM", lambda config, rngs: Own(dense.config))
-    assert fuses("gpu", folder) is None
-
-
-def test_the_look_at_the_model_repeats_no_warning(fuses, folder, tmp_path, caplog):
-    config = shutil.copytree(folder, tmp_path / "copy") / "config.json"
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"architectures": ["FSDPLlamaForCausalLM"]})
-    )
-    assert fuses("gpu", folder, f"--hf_config_path={config.parent}") and not caplog.text
+    assert not fuses("gpu", binary_options(folder, "--load_format=dummy"))
