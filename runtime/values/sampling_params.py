@@ -105,7 +105,7 @@ class SamplingParams:
 
 
 def _check_stop(field: str, value: object) -> tuple[str, ...]:
-    strings = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    strings = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     checked = tuple(check_text(field, string) for string in strings)
     if "" in checked:
         raise InvalidRequestError("stop holds an empty string, which would match at once.", field)
@@ -113,7 +113,7 @@ def _check_stop(field: str, value: object) -> tuple[str, ...]:
 
 
 def _check_token_ids(field: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, Iterable):
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         raise InvalidRequestError(f"{field} must be a list of token ids.", field)
     return tuple(check_int(field, token, 0) for token in value)
 
