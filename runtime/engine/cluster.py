@@ -155,7 +155,7 @@ def _plain(value: Any) -> Any:
     """As MessagePack takes it. Pickle would let whoever reaches the unguarded collectives run code."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return int(value) if isinstance(value, enum.Enum) else value
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def _step_of(bucket: Any, buffer: Any, needs: int, allowed: Any, slot_loads: Any, *pairs: Any) -> PackedStep:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from pagejax._moved import MovedModules
 
 if TYPE_CHECKING:
+    from pagejax.errors import InvalidRequestError
     from pagejax.models import register_model
     from pagejax.runtime.async_llm import AsyncLLM
-    from pagejax.errors import InvalidRequestError
     from pagejax.runtime.llm import LLM
     from pagejax.runtime.values.outputs import CompletionOutput, Logprob, RequestOutput
     from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams

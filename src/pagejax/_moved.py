@@ -28,7 +28,9 @@ MOVED = {f"pagejax.{old}": f"pagejax.{new}" for old, new in _MOVED.items()}
 class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """An old path gives the very module that is now elsewhere, so no folder needs a stub."""
 
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: object, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:

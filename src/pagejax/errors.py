@@ -3,7 +3,7 @@
 import numbers
 import reprlib
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _SHORTEN = "Shorten the prompt, or raise max_model_len and, if it is the limit, num_pages."
 
@@ -40,7 +40,8 @@ def check_int(field: str, value: object, low: float = -(2**63), high: float = 2*
 
 def check_float(field: str, value: object, low: float = -1e38, high: float = 1e38) -> float:
     """Returns `value` as a Python float, if it is in [low, high], by default what float32 holds."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
+    largest: Any = sys.float_info.max  # an integer beyond it has no float
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= largest:
         refuse(field, "a finite number", value)
     _check_range(field, float(value), low, high)
     return float(value)

@@ -1,13 +1,17 @@
 """A model's description of its layers' caches, turned into buffers, bytes and pages for one target."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from pagejax.models.layer_cache import PagedKV
 from pagejax.pallas_kernels import KVCache, new_kv_cache
 from pagejax.runtime.device.setup.target import Target
+
+Count = TypeVar("Count", int, np.ndarray)
 
 
 class CachePlan:
@@ -21,9 +25,10 @@ class CachePlan:
         self.page_bytes = sum(part.size * part.dtype.itemsize for part in parts)  # on one device
         self.max_pool_pages = (2**31 - 1) // max(part.size for part in parts)  # kernels index with int32
 
-    def pages_for(self, num_tokens: int) -> int:
-        """The entries of a page table that a sequence of this length fills. It also takes a NumPy array."""
-        return -(-num_tokens // self.page_size)
+    def pages_for(self, num_tokens: Count) -> Count:
+        """The entries of a page table that a sequence of this length fills."""
+        num_pages: Count = -(-num_tokens // self.page_size)
+        return num_pages
 
     def abstract(self, num_pages: int) -> tuple[KVCache, ...]:
         """Each layer's cache of all ranks and shards together."""

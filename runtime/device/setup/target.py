@@ -102,8 +102,8 @@ def choose_target(options: EngineOptions, mesh: Mesh, checkpoint_dtype: np.dtype
 def auto_dtype(platform: str, checkpoint_dtype: np.dtype) -> np.dtype:
     if platform == "tpu" and checkpoint_dtype == jnp.float16:
         _logger.info("The checkpoint is float16, which a TPU lacks, so the model runs in bfloat16.")
-        return jnp.dtype(jnp.bfloat16)
-    return jnp.dtype(jnp.float32) if platform == "cpu" else checkpoint_dtype
+        return np.dtype("bfloat16")
+    return np.dtype(np.float32) if platform == "cpu" else checkpoint_dtype
 
 
 def _choose_interpret(interpret: bool | None, backend: str, platform: str) -> bool:

@@ -1,5 +1,7 @@
 """/v1/completions."""
 
+from collections.abc import Sequence
+
 from pagejax.errors import InvalidRequestError, check_text
 from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, fields_renamed
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
@@ -24,7 +26,8 @@ class CompletionAnswer(Answer):
             sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         with fields_renamed({"structured_outputs": body.constraint_field}):
             params = self._sampling_params(sampling)
-            for index, prompt in enumerate(body.prompt):
+            prompts: Sequence[str | list[int]] = body.prompt
+            for index, prompt in enumerate(prompts):
                 self._add_request(self._token_ids(index, prompt), params, DEFAULT_MAX_TOKENS)
 
     def _token_ids(self, index: int, prompt: str | list[int]) -> list[int]:
