@@ -14,9 +14,9 @@ import numpy as np
 from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.plans import decode_tiles, prefill_tiles
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.attention.triton.kernel import attend_tiles
-from pagejax.pallas_kernels.attention.triton.plans import decode_tiles, prefill_tiles
 from pagejax.pallas_kernels.attention.triton.tuning import Shape, TableEntry, choose_tilings
 from pagejax.pallas_kernels.attention.triton.write import write
 

@@ -11,8 +11,8 @@ from jax.experimental.pallas import triton as plgpu
 
 from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.plans import NOT_SPLIT, Merge, split_keys
 from pagejax.pallas_kernels.attention.triton.flash import Softmax, attend_tile, empty_softmax
-from pagejax.pallas_kernels.attention.triton.plans import NOT_SPLIT, Merge, split_keys
 from pagejax.pallas_kernels.attention.triton.tiles import (
     Ref,
     Tile,

@@ -15,8 +15,8 @@ from pagejax.pallas_kernels import (
     paged_attention,
     selfcheck,
 )
+from pagejax.pallas_kernels.attention import plans
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.triton import plans as triton_plans
 from pagejax.pallas_kernels.attention.triton import tuning
 from pagejax.pallas_kernels.attention.triton.tiles import Tile
 from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH, Shape, Tiling, choose_tilings
@@ -61,8 +61,8 @@ def test_the_last_split_writes_the_new_token(cache_dtype):
 def test_a_short_chunk_after_a_long_context_is_split(sliding_window):
     problem = make_problem([(10, 640), (1, 300), (9, 9)], **LONG)
     tiling = choose_tilings(LLAMA, SMALLEST, decode_only=False)[1]
-    tiles = triton_plans.prefill_tiles(problem.batch, 64, 9, tiling.q_tokens, options(sliding_window))
-    assert len(live_tiles(triton_plans.split_keys(tiles, 32, tiling, (64, 64))[0])) > len(live_tiles(tiles))
+    tiles = plans.prefill_tiles(problem.batch, 64, 9, tiling.q_tokens, options(sliding_window))
+    assert len(live_tiles(plans.split_keys(tiles, 32, tiling, (64, 64))[0])) > len(live_tiles(tiles))
     check("triton", problem, block_sizes=SMALLEST, sliding_window=sliding_window)
 
 
@@ -96,8 +96,8 @@ def test_small_values_survive_an_int8_cache_under_float16():
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def split_decodes(batch, tiling, sliding_window):
-    tiles = triton_plans.decode_tiles(batch, 1, options(sliding_window))
-    return triton_plans.split_keys(tiles, 64, tiling, (8, 8))
+    tiles = plans.decode_tiles(batch, 1, options(sliding_window))
+    return plans.split_keys(tiles, 64, tiling, (8, 8))
 
 
 @pytest.mark.parametrize("sliding_window", [None, 1000])
@@ -122,7 +122,7 @@ def test_splits_read_each_visible_key_once_in_even_shares(kv_lens, sliding_windo
 
 def test_prefill_tiles_stop_at_the_diagonal_and_start_at_the_window():
     batch = make_problem([(1, 9), (40, 100), (8, 8)]).batch
-    plan = jax.jit(triton_plans.prefill_tiles, static_argnums=(1, 2, 3, 4))(batch, 64, 9, 16, options(70))
+    plan = jax.jit(plans.prefill_tiles, static_argnums=(1, 2, 3, 4))(batch, 64, 9, 16, options(70))
     spans = [(tile.first_token, tile.num_tokens, tile.kv_start, tile.kv_end) for tile in live_tiles(plan)]
     assert spans == [(33, 8, 23, 100), (17, 16, 7, 92), (1, 16, 0, 76)]
 
