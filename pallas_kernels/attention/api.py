@@ -42,6 +42,8 @@ def paged_attention(
     """
     _check_tokens(q, k, v, cache)
     _check_batch(batch)
+    group = q.shape[1] // cache.num_kv_heads
+    load_backend(cache.backend).LIMITS.check_queries(cache.backend, group, q.dtype, cache.dtype)
     options = AttentionOptions(
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         sliding_window=sliding_window,

@@ -10,10 +10,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from pagejax.pallas_kernels.attention.batch import PagedBatch
+from pagejax.pallas_kernels.attention.limits import Limits
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.gpu import DIALECTS, preferred_dialect, why_unusable
 
-BACKENDS = ("tpu", "triton", "xla")
-_PALLAS_BACKENDS = {"tpu": "tpu", "gpu": "triton", "cuda": "triton"}  # by platform
+BACKENDS = ("tpu", "mosaic", "triton", "xla")
+_GPU = ("gpu", "cuda")
+PLATFORMS = {"tpu": ("tpu",), "mosaic": _GPU, "triton": _GPU}
+"""What each Pallas backend can be compiled for."""
 
 Buffers = tuple[jax.Array, ...]
 
@@ -40,6 +44,8 @@ class Backend(Protocol):
     HEAD_AXIS: int
     """The axis of every buffer along which shards of KV heads join. Axis 0 is always the page."""
 
+    LIMITS: Limits
+
     def pack(self, k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
         """Lays out K and V, each [pages, page_size, kv_heads, head_dim]. Raises if it cannot serve them."""
 
@@ -61,14 +67,32 @@ class Backend(Protocol):
 def resolve_backend(name: str, platform: str | None = None) -> str:
     """Turns "auto" into the backend for `platform`, by default the one that JAX runs on."""
     if name == "auto":
-        return _PALLAS_BACKENDS.get(platform or jax.default_backend(), "xla")
+        platform = platform or jax.default_backend()
+        return preferred_dialect() if platform in _GPU else "tpu" if platform == "tpu" else "xla"
     if name not in BACKENDS:
         raise ValueError(f"Unknown attention backend {name!r}. Choose auto, {', '.join(BACKENDS)}.")
     return name
 
 
+def choose_backend(name: str, platform: str | None, page_size: int | None, *dtypes: np.dtype) -> str:
+    """`resolve_backend`, but "auto" keeps to Triton for the pages and dtypes that only Triton serves."""
+    backend = resolve_backend(name, platform)
+    if name != "auto" or backend != "mosaic" or why_unusable("triton"):
+        return backend
+    limits = load_backend(backend).LIMITS
+    has_dtypes = all(dtype.name in (*limits.floats, "int8") for dtype in dtypes)
+    return backend if has_dtypes and (page_size is None or page_size >= limits.min_page_size) else "triton"
+
+
+def why_unavailable(name: str) -> str | None:
+    """Why this version of JAX cannot run the backend here, and the cure."""
+    return why_unusable(name) if name in DIALECTS else None
+
+
 def load_backend(name: str) -> Backend:
     """Imports the backend on first use, so that one device's Pallas dialect never burdens another's."""
+    if reason := why_unavailable(name):
+        raise ValueError(reason)
     return cast(Backend, importlib.import_module(f"pagejax.pallas_kernels.attention.{name}.backend"))
 
 
@@ -82,7 +106,7 @@ def require_platform(x: jax.Array, backend: str) -> jax.Array:
 
 def _lower_require_platform(context: mlir.LoweringRuleContext, x: Any, *, backend: str) -> list[Any]:
     for platform in context.module_context.platforms:
-        if _PALLAS_BACKENDS.get(platform) != backend:
+        if platform not in PLATFORMS[backend]:
             raise ValueError(
                 f"The {backend} attention backend cannot be compiled for {platform}. Make the cache with "
                 f"backend={resolve_backend('auto', platform)!r}, or pass interpret=True."

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels.attention.backends import StoredKV, load_backend, resolve_backend
+from pagejax.pallas_kernels.attention.backends import StoredKV, choose_backend, load_backend
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 
@@ -49,13 +49,15 @@ def new_kv_cache(
     backend: str = "auto",
 ) -> KVCache:
     """An empty cache. With `dtype=int8` it quantises what is written, with a scale per token and head."""
-    backend, dtype = resolve_backend(backend), jnp.dtype(dtype)
+    dtype = jnp.dtype(dtype)
+    backend = choose_backend(backend, None, page_size, dtype)
     if min(num_pages, num_kv_heads, head_dim) < 1:
         raise ValueError(f"A KV cache needs positive sizes, got {num_pages=}, {num_kv_heads=}, {head_dim=}.")
     if page_size < 1 or page_size & (page_size - 1):
         raise ValueError(f"page_size must be a power of two, got {page_size}.")
     if dtype.name not in _DTYPES:
         raise ValueError(f"A KV cache holds {', '.join(_DTYPES)}, not {dtype.name}.")
+    load_backend(backend).LIMITS.check_cache(backend, page_size, head_dim, dtype)
     pages = jax.ShapeDtypeStruct((num_pages, page_size, num_kv_heads, head_dim), jnp.float32)
     layout = jax.eval_shape(lambda kv: load_backend(backend).pack(kv, kv, dtype), pages)
     return KVCache(

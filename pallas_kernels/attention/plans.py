@@ -1,9 +1,9 @@
-"""Cuts a batch into the work of the Triton programs: first into tiles of queries, then along the keys.
+"""Cuts a batch into the work of a GPU's programs: first into tiles of queries, then along the keys.
 
 Plans depend on the batch alone, so XLA computes them once for all layers.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,32 @@ from jax.experimental import pallas as pl
 
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.triton.tiles import Tile, window_start
-from pagejax.pallas_kernels.attention.triton.tuning import Tiling
 from pagejax.pallas_kernels.ragged import expand_counts
 
 NOT_SPLIT = -1
+
+
+class Tiling(Protocol):
+    """What a plan needs to know of a kernel's tile sizes."""
+
+    @property
+    def q_tokens(self) -> int: ...
+    @property
+    def kv_tokens(self) -> int: ...
+    @property
+    def one_wave(self) -> bool:
+        """Splits round down. Where the tensor cores set the pace, a second wave doubles the time."""
+
+
+class Tile(NamedTuple):
+    """The work of one program: scalars in a kernel, and arrays [tiles] in a plan."""
+
+    seq: jax.Array
+    first_token: jax.Array  # in the flat batch
+    num_tokens: jax.Array  # 0 for a program that has no work
+    first_position: jax.Array  # in the sequence
+    kv_start: jax.Array
+    kv_end: jax.Array
 
 
 class Merge(NamedTuple):
@@ -27,6 +48,23 @@ class Merge(NamedTuple):
     num_partials: jax.Array
     padding_start: jax.Array
     padding_end: jax.Array
+
+
+def stack_plan(*columns: jax.Array) -> jax.Array:
+    """One int32 row per program, so that a program fetches its work in one trip to memory."""
+    return jnp.stack(columns, axis=1).astype(jnp.int32)
+
+
+def window_start(position: jax.Array, options: AttentionOptions) -> jax.Array:
+    """The first key that the token at `position` sees."""
+    if options.sliding_window is None:
+        return jnp.zeros_like(position)
+    return jnp.maximum(position - (options.sliding_window - 1), 0)
+
+
+def min_split_tokens(tiling: Tiling) -> int:
+    """A shorter split costs more to start and to merge, token by token, than it saves."""
+    return max(128, 32 * tiling.q_tokens)
 
 
 def decode_tiles(batch: PagedBatch, tile_tokens: int, options: AttentionOptions) -> Tile:
@@ -69,7 +107,7 @@ def split_keys(
     block = tiling.kv_tokens
     first_blocks = tiles.kv_start // block
     num_blocks = jnp.where(tiles.num_tokens > 0, pl.cdiv(tiles.kv_end, block) - first_blocks, 0)
-    share = jnp.maximum(pl.cdiv(num_blocks.sum(), num_shares), pl.cdiv(tiling.min_split_tokens, block))
+    share = jnp.maximum(pl.cdiv(num_blocks.sum(), num_shares), pl.cdiv(min_split_tokens(tiling), block))
     rounding = 0 if tiling.one_wave else share - 1
     num_splits = jnp.maximum((num_blocks + rounding) // share, num_blocks > 0)
     is_split = num_splits > 1

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -15,3 +16,11 @@ def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def dequantize(values: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 inverse of `quantize`."""
     return values.astype(jnp.float32) * scales[..., None]
+
+
+def stored_form(k: jax.Array, v: jax.Array, dtype: np.dtype) -> tuple[jax.Array, ...]:
+    """K and V as `dtype`, and after them their scales if that is int8."""
+    if dtype != jnp.int8:
+        return k.astype(dtype), v.astype(dtype)
+    (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
+    return k, v, k_scales, v_scales

@@ -39,18 +39,24 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     if jax.default_backend() == "cpu":
         print(f"C++ kernels for the CPU: {'on' if cpu_build.is_enabled() else 'off'}")
     default = resolve_backend("auto")
-    passed = [_check(name, name == default, interpret=name not in (default, "xla")) for name in BACKENDS]
+    passed = [_check(name, name == default) for name in BACKENDS]
     sys.exit(0 if all(passed) else 1)
 
 
-def _check(backend: str, is_default: bool, interpret: bool) -> bool:
+def _check(backend: str, is_default: bool) -> bool:
     import jax
     import jax.numpy as jnp
 
+    from pagejax.pallas_kernels.attention.backends import PLATFORMS, load_backend, why_unavailable
     from pagejax.pallas_kernels.selfcheck import check_backend
 
+    if reason := why_unavailable(backend):
+        print(f"{backend}{' (default)' * is_default}: unavailable: {reason}")
+        return not is_default
+    interpret = backend != "xla" and jax.default_backend() not in PLATFORMS[backend]
     device = jax.devices("cpu")[0] if interpret else jax.devices()[0]
-    dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
+    in_float32 = device.platform == "cpu" and "float32" in load_backend(backend).LIMITS.floats
+    dtype = jnp.dtype("float32" if in_float32 else "bfloat16")
     label = (
         f"{backend}{' (default)' * is_default}, {'interpreted' if interpret else 'run'} on {device.platform}"
     )

@@ -92,7 +92,7 @@ class EngineOptions:
     tensor_parallel_size: int = _option(1, int, "Devices that share each rank's weights and KV heads.")
     enable_expert_parallel: bool = _option(False, bool, "Shard a mixture's experts over all devices.")
     attention_backend: str = _option(
-        "auto", str, "auto picks by device.", choices=("auto", "tpu", "triton", "xla")
+        "auto", str, "auto picks by device.", choices=("auto", "tpu", "mosaic", "triton", "xla")
     )
     interpret: bool | None = _option(None, bool, "Interpret the Pallas kernels. Default: only on a CPU.")
 

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pagejax.pallas_kernels.cpu import build
 from tests.compile_check import hlo
 from tests.compile_check.shapes import TINY, blueprint, lower_step
 
@@ -95,3 +96,16 @@ def test_the_check_sees_what_is_gathered(gathered):
     compiled = jax.jit(step, out_shardings=outputs).lower(*arrays.values()).compile()
     assert bool(hlo.gathered_weights(compiled)) == (gathered == "params")
     assert bool(hlo.gathered_caches(compiled, arrays["cache"])) == (gathered == "cache")
+
+
+@pytest.mark.slow
+def test_the_engine_s_decode_step_calls_both_kernels(tmp_path):
+    if not build.is_enabled():
+        pytest.skip("needs a C++ compiler")
+    engine = blueprint(tmp_path, TINY | {"intermediate_size": 128}, num_pages=128)
+    text, num_layers = (
+        lower_step(engine, engine.batch.buckets[0]).compile().as_text(),
+        engine.shape.num_layers,
+    )
+    assert text.count('custom_call_target="pagejax_attention"') == num_layers
+    assert text.count('custom_call_target="pagejax_linear"') == 7 * num_layers + 1

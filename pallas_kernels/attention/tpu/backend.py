@@ -1,4 +1,4 @@
-"""The TPU backend: the cache's layout, and the call of the Pallas kernel in `tpu_kernel`.
+"""The TPU backend: the cache's layout, and the call of the Pallas kernel in `kernel.py`.
 
 The values are [pages, strips, strip, kv_heads * width], where a strip is 16 tokens of a page (or all of a
 smaller page). So a page of all heads is one contiguous DMA, a head of a strip is whole vector registers, and
@@ -20,6 +20,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
+from pagejax.pallas_kernels.attention.limits import Limits
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.attention.tpu.blocks import BlockMover, Ref
@@ -35,21 +36,14 @@ from pagejax.pallas_kernels.attention.tpu.tiling import (
 from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 3
+LIMITS = Limits(floats=("bfloat16", "float32"), min_page_size=8)  # the rows of one tile of TPU memory
 
 MAX_PAGE_TABLE_ENTRIES = 3 << 16
 """The largest `max_seqs * max_pages`: three quarters of the chip's 1 MiB of scalar memory."""
 
-_MIN_PAGE_SIZE = 8
-
 
 def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
     num_pages, page_size = k.shape[:2]
-    _refuse_float16(dtype)
-    if page_size < _MIN_PAGE_SIZE:
-        raise ValueError(
-            f"The tpu backend needs a page_size of at least {_MIN_PAGE_SIZE}, the rows of one tile of TPU "
-            f"memory, got {page_size}. Raise page_size or use the xla backend."
-        )
     strip = min(page_size, SUBLANES)
     shape = (num_pages, page_size // strip, strip, *k.shape[2:])
     values, scales = _token_rows(k.reshape(shape), v.reshape(shape), dtype)
@@ -74,7 +68,6 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: StoredKV, batch: PagedBatch, options: AttentionOptions
 ) -> tuple[jax.Array, Buffers]:
     """The write is fused, so a page that one sequence writes in a call must not be read by another in it."""
-    _refuse_float16(q.dtype)
     _check_page_table(batch, cache.page_size)
     num_tokens, q_heads, head_dim = q.shape
     max_context = batch.page_table.shape[1] * cache.page_size
@@ -225,13 +218,6 @@ def _token_rows(k: jax.Array, v: jax.Array, dtype: np.dtype) -> tuple[jax.Array,
 
 def _pad_lanes(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, round_up(x.shape[-1], LANES) - x.shape[-1])])
-
-
-def _refuse_float16(dtype: np.dtype) -> None:
-    if dtype == jnp.float16:
-        raise ValueError(
-            "The tpu backend cannot serve float16, which a TPU's vector unit lacks. Use bfloat16."
-        )
 
 
 def _check_page_table(batch: PagedBatch, page_size: int) -> None:

@@ -13,31 +13,19 @@ import numpy as np
 
 from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens
+from pagejax.pallas_kernels.attention.limits import Limits
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.attention.plans import decode_tiles, prefill_tiles
-from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
+from pagejax.pallas_kernels.attention.quantize import dequantize, stored_form
 from pagejax.pallas_kernels.attention.triton.kernel import attend_tiles
 from pagejax.pallas_kernels.attention.triton.tuning import Shape, TableEntry, choose_tilings
 from pagejax.pallas_kernels.attention.triton.write import write
 
 HEAD_AXIS = 1
-
-_MAX_HEAD_DIM = 256
-
-
-def _stored_form(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
-    if dtype != jnp.int8:
-        return k.astype(dtype), v.astype(dtype)
-    (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
-    return k, v, k_scales, v_scales
+LIMITS = Limits(max_head_dim=256)
 
 
 def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
-    if k.shape[-1] > _MAX_HEAD_DIM:
-        raise ValueError(
-            f"The triton backend serves a head_dim up to {_MAX_HEAD_DIM}, got {k.shape[-1]}. "
-            "Use the xla backend."
-        )
     # Pallas turns to 64-bit offsets above 2**32 bytes, but 32-bit ones wrap at 2**31 elements.
     if dtype.itemsize == 1 and 2**31 < k.size <= 2**32:
         page_elements = k.size // len(k)
@@ -45,7 +33,7 @@ def pack(k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
             f"The triton backend cannot address an int8 cache of {len(k)} pages of this shape. "
             f"Set num_pages to at most {2**31 // page_elements} or above {2**32 // page_elements}."
         )
-    return tuple(jnp.swapaxes(x, 1, 2) for x in _stored_form(k, v, dtype))
+    return tuple(jnp.swapaxes(x, 1, 2) for x in stored_form(k, v, dtype))
 
 
 def unpack(cache: StoredKV) -> tuple[jax.Array, jax.Array]:
@@ -67,7 +55,7 @@ def attend(
         group=q.shape[1] // k.shape[1], head_dim=q.shape[2], q_dtype=q.dtype, cache_dtype=cache.dtype
     )
     small, large = choose_tilings(shape, options.block_sizes, options.decode_only, table_entry)
-    buffers, new_rows, out = cache.buffers, _stored_form(k, v, cache.dtype), None
+    buffers, new_rows, out = cache.buffers, stored_form(k, v, cache.dtype), None
     if not options.decode_only:
         buffers, new_rows = write(new_rows, buffers, batch, options), ()
         tiles = prefill_tiles(batch, len(q), small.q_tokens + 1, large.q_tokens, options)

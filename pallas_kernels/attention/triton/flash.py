@@ -9,7 +9,8 @@ from jax import lax
 from jax.experimental.pallas import triton as plgpu
 
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.triton.tiles import Ref, Tile, gather, window_start
+from pagejax.pallas_kernels.attention.plans import Tile, window_start
+from pagejax.pallas_kernels.attention.triton.tiles import Ref, gather
 from pagejax.pallas_kernels.attention.triton.tuning import Tiling
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum [rows], sum [rows], output [rows, dim]

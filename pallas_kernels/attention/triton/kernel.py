@@ -11,11 +11,17 @@ from jax.experimental.pallas import triton as plgpu
 
 from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.plans import NOT_SPLIT, Merge, split_keys
+from pagejax.pallas_kernels.attention.plans import (
+    NOT_SPLIT,
+    Merge,
+    Tile,
+    min_split_tokens,
+    split_keys,
+    stack_plan,
+)
 from pagejax.pallas_kernels.attention.triton.flash import Softmax, attend_tile, empty_softmax
 from pagejax.pallas_kernels.attention.triton.tiles import (
     Ref,
-    Tile,
     estimate_cost,
     gather,
     launch,
@@ -23,7 +29,6 @@ from pagejax.pallas_kernels.attention.triton.tiles import (
     padded_dim,
     read_plan,
     scatter,
-    stack_plan,
     tile_rows,
 )
 from pagejax.pallas_kernels.attention.triton.tuning import Tiling
@@ -53,7 +58,7 @@ def attend_tiles(
     kv_heads, max_tiles = buffers[0].shape[1], min(len(tiles.seq), num_tokens)
     kv_len = longest_context(page_table, buffers, options)
     num_shares = min(
-        max(tiling.programs // kv_heads, 1), max_tiles * pl.cdiv(kv_len, tiling.min_split_tokens)
+        max(tiling.programs // kv_heads, 1), max_tiles * pl.cdiv(kv_len, min_split_tokens(tiling))
     )
     padding = (num_tokens if first_padding is None else first_padding, num_tokens)
     splits, partial_ids, merges = split_keys(tiles, num_shares, tiling, padding)

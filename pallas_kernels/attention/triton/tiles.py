@@ -5,7 +5,7 @@ A tile is a few consecutive tokens of one sequence with all the query heads of o
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,31 +20,8 @@ Ref = Any  # Pallas has no public type for a kernel's references.
 Index = tuple[jax.Array, ...]
 
 
-class Tile(NamedTuple):
-    """The work of one program: scalars in a kernel, and arrays [tiles] in a plan."""
-
-    seq: jax.Array
-    first_token: jax.Array  # in the flat batch
-    num_tokens: jax.Array  # 0 for a program that has no work
-    first_position: jax.Array  # in the sequence
-    kv_start: jax.Array
-    kv_end: jax.Array
-
-
-def stack_plan(*columns: jax.Array) -> jax.Array:
-    """One int32 row per program, so that a program fetches its work in one trip to memory."""
-    return jnp.stack(columns, axis=1).astype(jnp.int32)
-
-
 def read_plan(plan_ref: Ref, row: jax.Array) -> list[jax.Array]:
     return [plan_ref[row, column] for column in range(plan_ref.shape[1])]
-
-
-def window_start(position: jax.Array, options: AttentionOptions) -> jax.Array:
-    """The first key that the token at `position` sees."""
-    if options.sliding_window is None:
-        return jnp.zeros_like(position)
-    return jnp.maximum(position - (options.sliding_window - 1), 0)
 
 
 def padded_dim(head_dim: int) -> int:

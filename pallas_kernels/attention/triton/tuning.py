@@ -9,11 +9,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
 from pagejax.pallas_kernels.attention.options import BlockSizes
+from pagejax.pallas_kernels.gpu import current_card
 
 TableEntry = dict[str, dict[str, Any]]  # "decode" and "prefill": fields of `Tiling`, as in `_default_entry`
 
@@ -33,13 +33,7 @@ class Tiling:
     num_warps: int
     num_stages: int  # page ids take half of them: 3 stages fetch K and V one block ahead, 5 two
     programs: int  # how many programs share the keys, if the tiles alone are too few
-    # Splits round down. Where the tensor cores set the pace, a second wave of programs doubles the time.
     one_wave: bool = False
-
-    @property
-    def min_split_tokens(self) -> int:
-        """A shorter split costs more to start and to merge, token by token, than it saves."""
-        return max(128, 32 * self.q_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +60,7 @@ def choose_tilings(
         if size is not None and size < MIN_DOT_SIDE:
             raise ValueError(f"The triton backend needs a {name} of at least {MIN_DOT_SIDE}, got {size}.")
     if entry is None:
-        entry = _table().get(_device_kind(), {}).get(shape.key, {})
+        entry = _table().get(current_card().kind, {}).get(shape.key, {})
     entry = _default_entry(shape) | entry
     decode, prefill = dict(entry["decode"]), dict(entry["prefill"])
     # Reading the cache hides a few more rows, so decode tiles also serve the tokens of a speculated draft.
@@ -77,12 +71,6 @@ def choose_tilings(
     prefill["q_tokens"] = sizes.prefill_q or max(rows // shape.group, 1)
     prefill["kv_tokens"] = sizes.prefill_kv or prefill["kv_tokens"]
     return Tiling(**decode), Tiling(**prefill, one_wave=True)
-
-
-def _device_kind() -> str:
-    """The device that is being compiled for, which need not be present."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return str((device or jax.devices()[0]).device_kind)
 
 
 @functools.cache

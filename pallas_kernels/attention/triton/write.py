@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.batch import PagedBatch, token_slots
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.triton.tiles import Ref, Tile, gather, launch, scatter
+from pagejax.pallas_kernels.attention.plans import Tile
+from pagejax.pallas_kernels.attention.triton.tiles import Ref, gather, launch, scatter
 
 _WRITE_TOKENS = 32
 

@@ -18,6 +18,7 @@ from jax import lax
 
 from pagejax.pallas_kernels.attention.backends import Buffers, StoredKV
 from pagejax.pallas_kernels.attention.batch import PagedBatch, query_lens, token_slots
+from pagejax.pallas_kernels.attention.limits import Limits
 from pagejax.pallas_kernels.attention.options import AttentionOptions, BlockSizes
 from pagejax.pallas_kernels.attention.quantize import dequantize, quantize
 from pagejax.pallas_kernels.cpu import calls as cpu
@@ -33,6 +34,7 @@ from pagejax.pallas_kernels.cpu.xla_ops import (
 from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 1
+LIMITS = Limits()
 
 # For the outermost jit on a CPU. They change the speed alone, which is sane without them.
 CPU_COMPILER_OPTIONS: dict[str, str | int] = {

@@ -6,6 +6,7 @@
 import jax
 from jax import lax
 
+from pagejax.pallas_kernels.gpu import DIALECTS, attention_backend, preferred_dialect, why_unusable
 from pagejax.pallas_kernels.matmul.grouped import xla
 
 
@@ -15,17 +16,38 @@ def grouped_matmul(
     group_sizes: jax.Array,  # int32 [groups]
     platform: str | None,
     *,
-    interpret: bool = False,
+    interpret: object = False,
 ) -> jax.Array:
-    """[rows, out]. Rows past the last group hold junk. With no platform it is differentiable."""
+    """[rows, out]. Rows past the last group hold junk. With no platform it is differentiable.
+
+    On a GPU it is written in the dialect of `gpu.attention_backend`, or else in the one that "auto" means.
+    What the Mosaic kernel does not serve goes to Triton, or where JAX has none to XLA's loop.
+    """
     match platform:
         case "tpu":
             return lax.ragged_dot(x, weights, group_sizes)
         case "gpu" | "cuda":
-            from pagejax.pallas_kernels.matmul.grouped import triton  # which not every JAX has
-
-            return triton.multiply(x, weights, group_sizes, interpret)
+            return _on_gpu(x, weights, group_sizes, interpret)
         case "cpu":
             return xla.tile_by_tile(x, weights, group_sizes)
         case _:
             return xla.all_tiles_at_once(x, weights, group_sizes)
+
+
+def _on_gpu(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: object) -> jax.Array:
+    """Each dialect is imported only here, since not every JAX has both."""
+    dialect = attention_backend.value
+    if dialect not in DIALECTS:
+        dialect = preferred_dialect()
+    elif reason := why_unusable(dialect):
+        raise ValueError(reason)
+    if dialect == "mosaic":
+        from pagejax.pallas_kernels.matmul.grouped import mosaic
+
+        if mosaic.serves(x, weights):
+            return mosaic.multiply(x, weights, group_sizes, interpret)
+    if why_unusable("triton"):
+        return xla.tile_by_tile(x, weights, group_sizes)
+    from pagejax.pallas_kernels.matmul.grouped import triton
+
+    return triton.multiply(x, weights, group_sizes, bool(interpret))

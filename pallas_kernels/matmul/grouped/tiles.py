@@ -17,12 +17,17 @@ class Tiles(NamedTuple):
     num_live: jax.Array  # scalar
 
 
-def plan_tiles(group_sizes: jax.Array, num_rows: int, height: int) -> Tiles:
-    max_tiles = min(num_rows, num_rows // height + len(group_sizes))
-    group, index, num_live = expand_counts(-(-group_sizes // height), max_tiles)
-    start = (jnp.cumsum(group_sizes) - group_sizes)[group] + index * height
-    length = jnp.clip(group_sizes[group] - index * height, 0, height)
-    return Tiles(group, start, length, num_live)
+def plan_tiles(group_sizes: jax.Array, num_rows: int, height: int, alignment: int = 1) -> Tiles:
+    """Each tile lies within `height` rows from a multiple of `alignment`, which divides `height`."""
+    ends = jnp.cumsum(group_sizes)
+    starts = ends - group_sizes
+    aligned = starts - starts % alignment
+    max_tiles = min(num_rows, (num_rows + (alignment - 1) * len(ends)) // height + len(ends))
+    counts = jnp.where(group_sizes > 0, -((aligned - ends) // height), 0)
+    group, index, num_live = expand_counts(counts, max_tiles)
+    edge = aligned[group] + index * height
+    start = jnp.maximum(edge, starts[group])
+    return Tiles(group, start, jnp.maximum(jnp.minimum(edge + height, ends[group]) - start, 0), num_live)
 
 
 def tile_height(num_rows: int, num_groups: int, least: int) -> int:

@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels.attention.backends import resolve_backend
+from pagejax.pallas_kernels import gpu
+from pagejax.pallas_kernels.attention.backends import PLATFORMS, choose_backend
 from pagejax.runtime.values.options import EngineOptions
 
 _logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Target:
         precision = "highest" if self.dtype == jnp.float32 else "default"
         with (
             jax.set_mesh(self.mesh),
+            gpu.attention_backend(self.backend),
             jax.default_matmul_precision(precision),
             jax.enable_x64(False),
             jax.numpy_rank_promotion("allow"),
@@ -87,13 +89,13 @@ class Target:
 
 def choose_target(options: EngineOptions, mesh: Mesh, checkpoint_dtype: np.dtype) -> Target:
     platform = mesh.devices.flat[0].platform
-    backend = resolve_backend(options.attention_backend, platform)
     dtype = auto_dtype(platform, checkpoint_dtype) if options.dtype == "auto" else jnp.dtype(options.dtype)
+    backend = choose_backend(options.attention_backend, platform, options.page_size, dtype)
     return Target(
         mesh=mesh,
         platform=platform,
         backend=backend,
-        interpret=_choose_interpret(options.interpret, backend, platform),
+        interpret=_choose_interpret(options.interpret, backend, platform, mesh.size),
         dtype=dtype,
         cache_dtype=dtype if options.kv_cache_dtype == "auto" else jnp.dtype(options.kv_cache_dtype),
     )
@@ -106,12 +108,16 @@ def auto_dtype(platform: str, checkpoint_dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if platform == "cpu" else checkpoint_dtype
 
 
-def _choose_interpret(interpret: bool | None, backend: str, platform: str) -> bool:
+def _choose_interpret(interpret: bool | None, backend: str, platform: str, num_devices: int) -> bool:
     if backend == "xla":
         if interpret:
-            raise ValueError("interpret is for the Pallas backends: set attention_backend to tpu or triton.")
+            raise ValueError(
+                "interpret is for the Pallas backends: set attention_backend to tpu, mosaic or triton."
+            )
         return False
     interpret = platform == "cpu" if interpret is None else interpret
-    if not interpret and backend != resolve_backend("auto", platform):
+    if not interpret and platform not in PLATFORMS[backend]:
         raise ValueError(f"attention_backend {backend} cannot run on a {platform} unless it is interpreted.")
+    if interpret and backend == "mosaic" and num_devices > 1:  # it takes another device's barriers for leaks
+        raise ValueError("Mosaic's interpreter serves one device. Use one, or interpret the triton backend.")
     return interpret

@@ -4,16 +4,20 @@ check("tpu", make_problem(SCENARIOS["mixed"]), interpret=pltpu.InterpretParams(d
 """
 
 import contextlib
+import dataclasses
 
 import jax
 import numpy as np
 import pytest
 
 from pagejax.pallas_kernels import selfcheck
-from pagejax.pallas_kernels.attention.backends import BACKENDS, resolve_backend
+from pagejax.pallas_kernels.attention.backends import BACKENDS, PLATFORMS, why_unavailable
+from tests.compile_check.cards import CARDS
 
 ON_CPU = jax.default_backend() == "cpu"
-TESTED_BACKENDS = BACKENDS if ON_CPU else (resolve_backend("auto"), "xla")
+TESTED_BACKENDS = [
+    name for name in BACKENDS if ON_CPU or name == "xla" or jax.default_backend() in PLATFORMS[name]
+]
 
 # (new tokens, all tokens) of each sequence. All fit `make_problem`'s default shapes, so they share a program.
 SCENARIOS = {
@@ -28,6 +32,13 @@ SCENARIOS = {
     "no_sequences": [],
 }
 DECODE_SCENARIOS = ["decodes", "one_decode", "idle_among_decodes", "no_sequences"]
+
+
+def needs(backend):
+    """The mark that skips a test where the backend can be neither run nor interpreted, and says why."""
+    is_foreign = backend in BACKENDS and backend not in TESTED_BACKENDS
+    reason = f"{backend} is for another device" if is_foreign else why_unavailable(backend)
+    return pytest.mark.skipif(bool(reason), reason=reason or "")
 
 
 def make_problem(lengths=SCENARIOS["mixed"], **overrides):
@@ -59,17 +70,31 @@ def xla_alone():
             jax.clear_caches()
 
 
+def on_card(name):
+    """Interprets the code path of this card, cut down to two cores. A real card runs its own."""
+    return dataclasses.replace(CARDS[name], num_cores=2).tracing() if ON_CPU else contextlib.nullcontext()
+
+
 def interprets(backend):
     return ON_CPU and backend != "xla"
 
 
+def served(backend, problem):
+    """The mosaic backend has no float32. It gets float16, whose tolerance is the next tightest."""
+    if backend != "mosaic" or problem.q.dtype != np.float32:
+        return problem
+    return selfcheck.Problem(*(x.astype(np.float16) for x in problem[:5]), problem.batch)
+
+
 def run(backend, problem, cache_dtype=None, **options):
+    problem = served(backend, problem)
     options.setdefault("interpret", interprets(backend))
     return selfcheck.run(problem, backend, cache_dtype or problem.q.dtype, **options)
 
 
 def check(backend, problem, cache_dtype=None, **options):
     """Holds the output and every slot of the cache to the reference. `options` go to `paged_attention`."""
+    problem = served(backend, problem)
     result = run(backend, problem, cache_dtype, **options)
     assert (result.out.shape, result.out.dtype) == (problem.q.shape, problem.q.dtype)
     assert not result.out[problem.batch.query_starts[problem.batch.num_seqs] :].any(), "padding is not zero"

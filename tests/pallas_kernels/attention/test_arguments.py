@@ -16,14 +16,15 @@ from pagejax.pallas_kernels import (
 )
 from pagejax.pallas_kernels.attention import reference
 from pagejax.pallas_kernels.attention.xla import backend as xla_backend
-from tests.pallas_kernels.attention.cases import make_problem
+from tests.pallas_kernels.attention.cases import make_problem, needs
 
 PROBLEM = make_problem()
 Q, K, V, _, _, BATCH = PROBLEM
 
 
 def trace(backend="xla", **changes):
-    cache = jax.eval_shape(lambda: new_kv_cache(32, 16, 2, 64, jnp.float32, backend))
+    dtype = jnp.float32 if backend == "xla" else jnp.bfloat16
+    cache = jax.eval_shape(lambda: new_kv_cache(32, 16, 2, 64, dtype, backend))
     arguments = {"q": Q, "k": K, "v": V, "batch": BATCH} | changes
     return jax.jit(lambda cache: paged_attention(cache=cache, **arguments)).trace(cache)
 
@@ -85,12 +86,15 @@ def test_bad_pages():
         cache.write_pages(jnp.arange(2), PROBLEM.k_pages[:1], PROBLEM.v_pages[:1])
 
 
-@pytest.mark.parametrize("name", ["tpu", "triton"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs(name)) for name in ("tpu", "mosaic", "triton")]
+)
 def test_pallas_backend_is_refused_on_a_cpu(name):
+    in_bfloat16 = {letter: x.astype(jnp.bfloat16) for letter, x in zip("qkv", (Q, K, V), strict=True)}
     with pytest.raises(
         ValueError, match=f"{name} attention backend cannot be compiled for cpu.*interpret=True"
     ):
-        trace(name).lower(lowering_platforms=("cpu",))
+        trace(name, **in_bfloat16).lower(lowering_platforms=("cpu",))
 
 
 @pytest.mark.parametrize("window", [None, 5])

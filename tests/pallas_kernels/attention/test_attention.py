@@ -1,6 +1,6 @@
-"""One suite for all backends: `-k triton`, `-k tpu` or `-k xla` selects one.
+"""One suite for all backends: `-k mosaic`, `-k triton`, `-k tpu` or `-k xla` selects one.
 
-On a CPU the Pallas backends are interpreted. On an accelerator its own backend runs compiled.
+On a CPU the Pallas backends are interpreted. On an accelerator its own backends run compiled.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention, selfcheck
+from pagejax.pallas_kernels.attention.backends import load_backend
+from pagejax.pallas_kernels.gpu import Card
 from tests.pallas_kernels.attention.cases import (
     DECODE_SCENARIOS,
     ON_CPU,
@@ -21,7 +23,9 @@ from tests.pallas_kernels.attention.cases import (
     check,
     interprets,
     make_problem,
+    needs,
     run,
+    served,
     xla_alone,
 )
 
@@ -34,7 +38,7 @@ def pytest_generate_tests(metafunc):
     """The C++ kernel takes no compiling. Any other backend takes seconds for each new shape or option."""
     is_quick = metafunc.function.__name__ in QUICK_ON_EVERY_BACKEND
     backends = [
-        pytest.param(name, marks=[] if is_quick or name == "xla" else [pytest.mark.slow])
+        pytest.param(name, marks=[needs(name), *[pytest.mark.slow] * (not is_quick and name != "xla")])
         for name in [*TESTED_BACKENDS, *["xla-loops"] * ON_CPU]
     ]
     metafunc.parametrize("backend", backends, indirect=True, scope="module")
@@ -106,7 +110,9 @@ def test_float16(backend):
 
 
 def test_cache_narrower_than_the_queries(backend):
-    check(backend, make_problem(), jnp.bfloat16)
+    refused = pytest.raises(ValueError, match="cannot attend float16 queries to a bfloat16 cache")
+    with refused if backend == "mosaic" else contextlib.nullcontext():
+        check(backend, make_problem(), jnp.bfloat16)
 
 
 @pytest.mark.parametrize("scenario", ["mixed", "full", "no_sequences"])
@@ -124,7 +130,7 @@ def test_int8_cache_under_bfloat16_decodes(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("page_size", [1, 4, 128])
 def test_page_sizes(backend, page_size):
-    skip_if_refused(backend, page_size, np.float32)
+    skip_if_refused(backend, page_size, jnp.bfloat16)
     check(backend, make_problem(page_size=page_size))
 
 
@@ -133,6 +139,13 @@ def test_page_sizes(backend, page_size):
 @pytest.mark.parametrize("scenario", ["mixed", "late_chunk", "decodes"])
 def test_sliding_window(backend, scenario, sliding_window):
     check(backend, make_problem(SCENARIOS[scenario]), sliding_window=sliding_window)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache_dtype", [None, np.int8])
+def test_decodes_whose_window_lies_in_a_half_empty_page(backend, cache_dtype):
+    problem = make_problem([(1, 37), (1, 120), (1, 65)], num_tokens=4)
+    check(backend, problem, cache_dtype, sliding_window=3, decode_only=True)
 
 
 def test_scale_and_soft_cap(backend):
@@ -204,11 +217,15 @@ def test_read_and_write_pages(backend, dtype, tolerance):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
-def test_ranks_and_heads_under_shard_map(backend, cache_dtype):
+def test_ranks_and_heads_under_shard_map(backend, cache_dtype, monkeypatch):
+    if backend == "mosaic" and ON_CPU:
+        # Its interpreter takes another device's barriers for leaks, and Ampere's path has none.
+        monkeypatch.setattr(load_backend("mosaic"), "current_card", lambda: Card("A100", (8, 0), cores=1))
     ranks, shards = min(2, jax.device_count()), 2 if jax.device_count() >= 4 else 1
     mesh = Mesh(np.reshape(jax.devices()[: ranks * shards], (ranks, shards)), ("data", "tensor"))
     names = ["mixed", "full"][:ranks]
-    problems = [make_problem(SCENARIOS[name], num_heads=8, num_kv_heads=4) for name in names]
+    problems = [served(backend, make_problem(SCENARIOS[name], num_heads=8, num_kv_heads=4)) for name in names]
+    cache_dtype = problems[0].q.dtype if cache_dtype == "float32" else cache_dtype
     page_ids = np.arange(len(problems[0].k_pages))
 
     def empty():

@@ -12,18 +12,15 @@ import pytest
 from pagejax.pallas_kernels import (
     BlockSizes,
     new_kv_cache,
-    paged_attention,
-    selfcheck,
 )
 from pagejax.pallas_kernels.attention import plans
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.plans import Tile
 from pagejax.pallas_kernels.attention.triton import tuning
-from pagejax.pallas_kernels.attention.triton.tiles import Tile
 from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH, Shape, Tiling, choose_tilings
-from tests.pallas_kernels.attention.cases import ON_CPU, SCENARIOS, TESTED_BACKENDS, check, make_problem, run
+from tests.pallas_kernels.attention.cases import SCENARIOS, check, make_problem, needs, run
 
-pytestmark = pytest.mark.skipif("triton" not in TESTED_BACKENDS, reason="needs a CPU or a GPU")
-needs_gpu = pytest.mark.skipif(ON_CPU, reason="too large to interpret")
+pytestmark = needs("triton")
 
 BF16 = jnp.dtype(jnp.bfloat16)
 LLAMA = Shape(group=4, head_dim=128, q_dtype=BF16, cache_dtype=BF16)
@@ -167,53 +164,3 @@ def test_refusals():
         new_kv_cache(1, 16, 1, 512, BF16, "triton")
     with pytest.raises(ValueError, match="at most 131072 or above 262144"):
         jax.eval_shape(lambda: new_kv_cache(131073, 16, 8, 128, np.int8, "triton"))
-
-
-@needs_gpu
-@pytest.mark.parametrize("decode_only", [False, True])
-@pytest.mark.parametrize(
-    ("head_dim", "dtype", "cache_dtype"),
-    [
-        (128, BF16, BF16),
-        (128, BF16, "int8"),
-        (64, BF16, BF16),
-        (256, "float16", "float16"),
-        (256, BF16, "int8"),
-    ],
-)
-def test_tuned_tiles_at_a_real_size(head_dim, dtype, cache_dtype, decode_only):
-    lengths = [(700, 1500), (1, 4097), (5, 2050), (300, 300), (1, 1)]
-    lengths = [(1, kv_len) for _, kv_len in lengths] if decode_only else lengths
-    shapes = {"num_tokens": 8 if decode_only else 1024, "max_pages": 512, "num_pages": 512}
-    problem = make_problem(lengths, num_heads=8, head_dim=head_dim, dtype=jnp.dtype(dtype), **shapes)
-    check("triton", problem, cache_dtype, decode_only=decode_only)
-
-
-@needs_gpu
-def test_split_chunks_at_a_real_size():
-    shapes = {"num_heads": 8, "head_dim": 128, "num_tokens": 128, "max_pages": 512, "num_pages": 1024}
-    check("triton", make_problem([(70, 8000), (1, 3000), (20, 2500)], dtype=BF16, **shapes))
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    ("cache_dtype", "num_pages"), [(BF16, 2**20 + 64), ("int8", 2**20), ("int8", 2**21 + 64)]
-)
-def test_the_last_pages_of_a_pool_past_32_bit_offsets(cache_dtype, num_pages):
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 40e9:
-        pytest.skip("needs a card of 40 GB")
-    problem = make_problem(dtype=BF16)  # 2**11 elements a page
-    first_page = num_pages - len(problem.k_pages)
-    page_ids = np.arange(first_page, num_pages)
-    batch = problem.batch._replace(page_table=problem.batch.page_table + np.int32(first_page))
-
-    @jax.jit
-    def attend(q, k, v, k_pages, v_pages, batch):
-        cache = new_kv_cache(num_pages, 16, 2, 64, cache_dtype, "triton").write_pages(
-            page_ids, k_pages, v_pages
-        )
-        out, cache = paged_attention(q, k, v, cache, batch)
-        return out, *cache.read_pages(page_ids)
-
-    result = selfcheck.Result(*jax.device_get(attend(*problem._replace(batch=batch))))
-    selfcheck.verify(problem, result, cache_dtype)

@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention
 from pagejax.pallas_kernels.cpu import build, calls
-from tests.compile_check.shapes import TINY, blueprint, lower_step
 from tests.pallas_kernels.attention.cases import ON_CPU, check, make_problem, run
 
 COMPILER = os.environ.get("CXX") or "c++"
@@ -175,17 +174,6 @@ def test_which_attention_calls_the_kernel(head_dim, block_sizes, is_called):
     text = attend.lower(*problem[:3], cache, problem.batch, block_sizes=block_sizes).as_text()
     assert ("pagejax_attention" in text) == is_called
     check("xla", problem, block_sizes=block_sizes)
-
-
-@pytest.mark.slow
-def test_the_engine_s_decode_step_calls_both_kernels(tmp_path):
-    engine = blueprint(tmp_path, TINY | {"intermediate_size": 128}, num_pages=128)
-    text, num_layers = (
-        lower_step(engine, engine.batch.buckets[0]).compile().as_text(),
-        engine.shape.num_layers,
-    )
-    assert text.count('custom_call_target="pagejax_attention"') == num_layers
-    assert text.count('custom_call_target="pagejax_linear"') == 7 * num_layers + 1
 
 
 @pytest.mark.slow

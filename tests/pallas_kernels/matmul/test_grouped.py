@@ -1,10 +1,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pagejax.pallas_kernels import gpu
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul, reference
+from tests.pallas_kernels.attention.cases import ON_CPU, needs, on_card
 
 # Empty groups, one group with every row, groups taller than a tile, and rows that belong to no group.
 GROUPINGS = [[0, 0, 0, 90, 0, 0], [15] * 6, [1, 0, 33, 2, 0, 40], [0, 1, 0, 0, 0, 0], [0] * 6]
@@ -23,6 +26,38 @@ def test_each_row_meets_its_own_groups_matrix(platform):
         with jax.default_matmul_precision("highest"):
             out = multiply(with_junk, weights, np.int32(sizes))
         np.testing.assert_allclose(np.asarray(out)[:live], expected, rtol=0, atol=1e-4)
+
+
+@needs("mosaic")
+@pytest.mark.parametrize(
+    ("card", "num_rows", "size_in", "size_out"),
+    [
+        ("h100", 90, 320, 128),
+        pytest.param("h100", 600, 320, 256, marks=pytest.mark.slow),  # tall tiles, and the ring goes round
+        pytest.param("a100", 600, 320, 192, marks=pytest.mark.slow),
+        pytest.param("b200", 3, 64, 64, marks=pytest.mark.slow),
+    ],
+)
+def test_mosaic_is_exact_on_small_integers(card, num_rows, size_in, size_out):
+    random = np.random.RandomState(0)
+    x, weights = (random.randint(-2, 3, shape) for shape in [(num_rows, size_in), (6, size_in, size_out)])
+    multiply = jax.jit(functools.partial(grouped_matmul, platform="gpu", interpret=ON_CPU))
+    for grouping in GROUPINGS:
+        sizes = np.int32(grouping) * num_rows // 90
+        with_junk = np.where(np.arange(num_rows)[:, None] < sizes.sum(), x, np.nan)
+        with on_card(card), gpu.attention_backend("mosaic"):
+            out = multiply(with_junk.astype(np.float16), weights.astype(np.float16), sizes)
+        np.testing.assert_array_equal(np.asarray(out)[: sizes.sum()], reference.multiply(x, weights, sizes))
+
+
+@pytest.mark.parametrize("dialect", [pytest.param(name, marks=needs(name)) for name in gpu.DIALECTS])
+def test_the_product_is_in_the_dialect_of_the_attention_backend(dialect):
+    x, weights = jnp.zeros((8, 64), jnp.bfloat16), jnp.zeros((2, 64, 64), jnp.bfloat16)
+    with gpu.attention_backend(dialect):
+        program = jax.make_jaxpr(functools.partial(grouped_matmul, platform="gpu"))(
+            x, weights, np.int32([3, 5])
+        )
+    assert ("wgmma" in str(program) or " mma" in str(program)) == (dialect == "mosaic")
 
 
 @pytest.mark.parametrize("platform", [None, "cpu"])

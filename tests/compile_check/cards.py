@@ -1,0 +1,46 @@
+"""NVIDIA cards to trace for, on a machine that has none."""
+
+import dataclasses
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Card(jax.sharding.AbstractDevice):
+    """Mosaic asks a device for its capability, and takes one that has none for a Hopper."""
+
+    compute_capability: str
+    shared_kib: int
+
+    def description(self):
+        """XLA's GpuTargetConfigProto. What does not decide whether a program compiles is the H100's."""
+        major, minor = self.compute_capability.split(".")
+        extension = "ACCELERATED_FEATURES" if int(major) >= 9 else "NONE"  # the "a" of sm_90a
+        return f"""
+            platform_name: "CUDA"
+            device_description_str: "{self.device_kind}"
+            runtime_version {{ major: 13 }}
+            dnn_version_info {{ major: 9 minor: 12 }}
+            gpu_device_info {{
+              cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
+              core_count: {self.num_cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
+              threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+              block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: {2**16 - 1}  block_dim_limit_z: {2**16 - 1}
+              registers_per_block_limit: {2**16}  registers_per_core_limit: {2**16}
+              shared_memory_per_block: {48 << 10}  shared_memory_per_block_optin: {self.shared_kib << 10}
+              shared_memory_per_core: {(self.shared_kib + 1) << 10}  l2_cache_size: {50 << 20}
+              device_memory_size: {85 * 10**9}  memory_bandwidth: {3_352_320 * 10**6}
+            }}
+        """
+
+    def tracing(self):
+        return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=self))
+
+
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", 132, "gpu", "9.0", 227),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 108, "gpu", "8.0", 163),
+    "l40s": Card("NVIDIA L40S", 142, "gpu", "8.9", 99),
+    "b200": Card("NVIDIA B200", 148, "gpu", "10.0", 227),
+    "rtx5090": Card("NVIDIA GeForce RTX 5090", 170, "gpu", "12.0", 99),
+}
