@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 _MOVED = {
-    "models.checkpoint": "models.loading.orbax_files",
+    "models.checkpoint": "models.saving",
     "pallas_kernels.backends": "pallas_kernels.attention.backends",
     "pallas_kernels.batch": "pallas_kernels.attention.batch",
     "pallas_kernels.cache": "pallas_kernels.attention.cache",
