@@ -52,6 +52,7 @@ def install(status: int | None = None) -> None:
     threading.Thread(target=_watch, args=(reader,), name="pagejax-signals", daemon=True).start()
     # Registered first, so it runs last: after JAX has taken leave of the other processes.
     atexit.register(lambda: _state.first and _end())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # `main` has held them back
 
 
 def defer(*graces: float) -> Callable[[], int]:

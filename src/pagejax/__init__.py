@@ -5,16 +5,19 @@
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
     print(llm.generate("Hello", SamplingParams(max_tokens=32))[0].outputs[0].text)
 
-Names load on first use, so that `pagejax.scheduler` works without importing JAX.
+Names load on first use, so that `pagejax.scheduler` works without importing JAX. Nothing slow is imported
+here, not even `typing`: the binary handles Ctrl-C only afterwards.
 """
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
 
 from pagejax._moved import MovedModules
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from pagejax.errors import InvalidRequestError
     from pagejax.models import register_model
     from pagejax.runtime.async_llm import AsyncLLM
@@ -51,7 +54,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _MODULES:
         raise AttributeError(f"module 'pagejax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"pagejax.{_MODULES[name]}"), name)

@@ -1,9 +1,8 @@
 """Keeps a release's import paths alive: those that its docs name, and those that a pickle records."""
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
@@ -25,13 +24,17 @@ _MOVED = {
 MOVED = {f"pagejax.{old}": f"pagejax.{new}" for old, new in _MOVED.items()}
 
 
-class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An old path gives the very module that is now elsewhere, so no folder needs a stub."""
+class MovedModules:
+    """An old path gives the very module that is now elsewhere, so no folder needs a stub.
 
-    def find_spec(
-        self, name: str, path: object, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
+    It is a finder and a loader without their bases, since `importlib.abc` is slow to import.
+    """
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])

@@ -165,6 +165,34 @@ def test_doctor(start):
     interrupt(process, seed=1)
 
 
+def test_nothing_slow_is_imported_before_signals_are_held():
+    script = """
+import importlib.machinery, sys, types
+before = set(sys.modules)
+from pagejax.runtime.cli.main import main
+print(*sorted(set(sys.modules) - before))
+"""
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", script], env=binary(cache="")["env"])
+    assert loaded == b"pagejax pagejax._moved pagejax.runtime pagejax.runtime.cli pagejax.runtime.cli.main\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "number", "status", "words"),
+    [("doctor", signal.SIGINT, 130, "pagejax: Interrupted.\n"), ("serve", signal.SIGTERM, 0, "")],
+)
+def test_a_signal_at_the_first_import_of_main(command, number, status, words):
+    script = f"""
+import os, sys
+from pagejax.runtime.cli.main import main
+rings = [lambda: os.kill(os.getpid(), {number})]
+sys.addaudithook(lambda event, _: event == "import" and rings and rings.pop()())
+main()
+"""
+    arguments, env = [sys.executable, "-c", script, command], binary(cache="")["env"]
+    process = subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=60)
+    assert (process.returncode, process.stderr) == (status, words)
+
+
 HARD_PLACES = {
     "a collector callback": "gc.callbacks.append(lambda *_: (ring(), time.sleep(600))); gc.collect()",
     "a call that runs no handlers": "ring(0.1); hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)",
