@@ -1,22 +1,20 @@
 """Reads a tokenizer's files with transformers, after supplying what it misses in them."""
 
+import functools
 import json
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_VOCABULARIES = ("tokenizer.json", "tekken.json", "*.model*", "vocab*")
+_JSON_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json")  # the first that exists counts
+_VOCABULARIES = (*_JSON_VOCABULARIES, "*.model*", "vocab*")
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_JSON_FILES = (
-    "config.json",
-    "tokenizer.json",
-    "vocab.json",
-    _SETTINGS,
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+_JSON_FILES = ("config.json", _SETTINGS, "special_tokens_map.json", "added_tokens.json")
+# What transformers picks a tokenizer's class by. It would validate the rest as a model of its own.
+_CONFIG_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 
 # The first tekken.json files, such as Mistral Nemo's, do not list their special tokens.
 _TEKKEN_SPECIAL_TOKENS = """
@@ -24,6 +22,7 @@ _TEKKEN_SPECIAL_TOKENS = """
     [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT]
     [/SYSTEM_PROMPT] [TOOL_CONTENT]
 """
+_TEKKEN_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 # LlamaTokenizer, which converted models name, would ignore the file. Its regex needs no fix and no warning.
 _TEKKEN_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": False}
 
@@ -32,28 +31,16 @@ def load_pretrained(name_or_folder: str | Path) -> Any:
     """A transformers tokenizer that has a `backend_tokenizer`. Raises whatever the libraries raise."""
     folder = Path(name_or_folder)
     if not folder.is_dir():
-        return _load(name_or_folder)
+        return _loader()(str(name_or_folder))
     _check_has_vocabulary(folder)
-    try:
-        return _load_folder(folder)
-    except Exception:
-        for name in _JSON_FILES:  # the libraries do not say which file is damaged
-            if (folder / name).is_file():
-                _read_json(folder / name)
-        raise
-
-
-def _load_folder(folder: Path) -> Any:
-    if not (rewritten := _rewritten_files(folder)):
-        return _load(folder)
-    with tempfile.TemporaryDirectory() as name:  # the user's folder is never changed
-        view = Path(name)
+    rewritten, load = _rewritten_files(folder), _loader()
+    with tempfile.TemporaryDirectory(prefix="pagejax-tokenizer-") as view:  # the user's folder never changes
         for path in folder.iterdir():
             if path.name not in rewritten:
-                (view / path.name).symlink_to(path.absolute())
-        for file_name, text in rewritten.items():
-            (view / file_name).write_text(text, encoding="utf-8")
-        return _load(view)
+                Path(view, path.name).symlink_to(path.absolute())
+        for name, text in rewritten.items():
+            Path(view, name).write_text(text, encoding="utf-8")
+        return load(view)
 
 
 def _check_has_vocabulary(folder: Path) -> None:
@@ -68,35 +55,23 @@ def _check_has_vocabulary(folder: Path) -> None:
 
 
 def _rewritten_files(folder: Path) -> dict[str, str]:
-    """By name, the files that transformers should read in place of the folder's own."""
-    present = [folder / name for name in _JSON_FILES if (folder / name).is_file()]
-    changed = {path.name: _read_json(path) for path in present if not _starts_plainly(path)}
-    settings = _read_json(folder / _SETTINGS) if folder / _SETTINGS in present else {}
-    missing: dict[str, Any] = {}
-    if not (folder / "tokenizer.json").is_file():
-        if (folder / "tekken.json").is_file():
-            tokens = [{"rank": i, "token_str": text} for i, text in enumerate(_TEKKEN_SPECIAL_TOKENS.split())]
-            tekken = _read_json(folder / "tekken.json")
-            changed["tekken.json"] = tekken | {"special_tokens": tekken.get("special_tokens") or tokens}
-            missing |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-            changed[_SETTINGS] = settings = settings | _TEKKEN_SETTINGS
-        elif (folder / "tokenizer.model").is_file():
-            missing["add_bos_token"] = True  # as Llama, Mistral and Gemma were trained
-    if not settings.get("chat_template") and (folder / "chat_template.json").is_file():
-        settings = {name: value for name, value in settings.items() if name != "chat_template"}
-        missing["chat_template"] = _read_json(folder / "chat_template.json").get("chat_template")
-    if missing.keys() - settings.keys():
-        changed[_SETTINGS] = missing | settings
-    texts = {name: json.dumps(value) for name, value in changed.items()}
-    if (folder / _TEMPLATE).is_file() and (template := _read_text(folder / _TEMPLATE)).startswith("\ufeff"):
-        texts[_TEMPLATE] = template[1:]  # or the mark would start every prompt
-    return texts
-
-
-def _starts_plainly(path: Path) -> bool:
-    """transformers reads only UTF-8 without a byte-order mark, and editors on Windows save otherwise."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) == "utf-8"
+    """By name, what transformers should read. It takes no byte-order mark, and names no damaged file."""
+    names = {path.name for path in folder.iterdir() if path.is_file()}
+    vocabulary = next((name for name in _JSON_VOCABULARIES if name in names), None)
+    files = {name: _read_json(folder / name) for name in names & {*_JSON_FILES, vocabulary}}
+    if config := files.get("config.json"):
+        files["config.json"] = {key: config[key] for key in _CONFIG_FIELDS if type(config.get(key)) is str}
+    settings = files.get(_SETTINGS, {})
+    if vocabulary == "tekken.json":
+        tokens = [{"rank": i, "token_str": text} for i, text in enumerate(_TEKKEN_SPECIAL_TOKENS.split())]
+        files[vocabulary]["special_tokens"] = files[vocabulary].get("special_tokens") or tokens
+        settings = _TEKKEN_DEFAULTS | settings | _TEKKEN_SETTINGS
+    elif vocabulary != "tokenizer.json" and "tokenizer.model" in names:
+        settings = {"add_bos_token": True} | settings  # as Llama, Mistral and Gemma were trained
+    if not settings.get("chat_template") and "chat_template.json" in names:
+        settings["chat_template"] = _read_json(folder / "chat_template.json").get("chat_template")
+    texts = {name: json.dumps(value) for name, value in (files | {_SETTINGS: settings}).items()}
+    return texts | {_TEMPLATE: _read_text(folder / _TEMPLATE)} if _TEMPLATE in names else texts
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -111,19 +86,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise ValueError(f"{path.name} is not UTF-8: {error}") from None
 
 
-def _load(name_or_folder: str | Path) -> Any:
-    # Where mistral-common is installed, transformers would choose it, and it has no backend tokenizer.
-    return _auto_tokenizer().from_pretrained(
-        str(name_or_folder), trust_remote_code=False, mistral_format=False
-    )
-
-
-def _auto_tokenizer() -> Any:
+def _loader() -> Callable[[str], Any]:
     """Imports transformers, which is slow, without its advice that models need torch: ours do not."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
@@ -135,4 +103,5 @@ def _auto_tokenizer() -> Any:
         from transformers import AutoTokenizer
     finally:
         logger.removeFilter(is_relevant)
-    return AutoTokenizer
+    # Where mistral-common is installed, transformers would choose it, and it has no backend tokenizer.
+    return functools.partial(AutoTokenizer.from_pretrained, trust_remote_code=False, mistral_format=False)

@@ -72,6 +72,31 @@ def test_ids_and_prompts_are_those_of_transformers(tmp_path, name):
     assert tokenizer.render_chat(MESSAGES) == reference.apply_chat_template(MESSAGES, tokenize=False)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"vocab_size": 512.0},
+        {"use_cache": None, "tokenizer_class": None},
+        {"hidden_size": 65, "num_attention_heads": 4},
+        {"model_type": "our_own", "rope_scaling": {"rope_type": "llama3", "factor": 8}},
+        {"model_type": "our_own", "auto_map": {"AutoConfig": "our_code.Config"}},
+    ],
+    ids=str,
+)
+def test_what_config_json_says_of_the_model_is_not_the_tokenizers_affair(tmp_path, fields):
+    write_json(write_backend(tmp_path, byte_level()) / "config.json", {"model_type": "llama"} | fields)
+    (tmp_path / "vocab.json").write_text("unread, beside a tokenizer.json")
+    assert Tokenizer(tmp_path).encode(TEXTS[0]) == byte_level().encode(TEXTS[0]).ids
+
+
+def test_config_json_may_name_the_class(tmp_path):
+    write_backend(tmp_path, byte_level()).joinpath("tokenizer_config.json").unlink()
+    for config in ({"model_type": "qwen2"}, {"model_type": "our_own", "tokenizer_class": "Qwen2Tokenizer"}):
+        write_json(tmp_path / "config.json", config)
+        tokenizer = Tokenizer(tmp_path)
+        assert tokenizer.decode(tokenizer.encode("i\u0308")) == "ï"  # that class normalises
+
+
 @pytest.mark.parametrize("lists_specials", [True, False])
 @pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LlamaTokenizer"}])
 def test_tekken_json_alone_loads(tmp_path, lists_specials, settings):
