@@ -42,6 +42,13 @@ def define_flags(flag_values: flags.FlagValues) -> None:
         "The format of the model's tool calls. auto reads it from the chat template.",
         flag_values=flag_values,
     )
+    flags.DEFINE_enum(
+        "generation_config",
+        ServerOptions.generation_config,
+        ["auto", "vllm"],
+        "auto takes the sampling defaults from the model's generation_config.json. vllm takes none of them.",
+        flag_values=flag_values,
+    )
     for name, text in (
         ("max_waiting_requests", "Sequences that may wait to start. The least urgent beyond get a 429."),
         ("max_request_bytes", "The largest request body."),
@@ -61,6 +68,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         api_key=flag_values.api_key,
         max_waiting_requests=flag_values.max_waiting_requests,
         max_request_bytes=flag_values.max_request_bytes,
+        generation_config=flag_values.generation_config,
         tool_call_parser=flag_values.tool_call_parser,
         log_interval_seconds=flag_values.log_interval_seconds,
         shutdown_timeout_seconds=flag_values.shutdown_timeout_seconds,

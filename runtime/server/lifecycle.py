@@ -18,6 +18,7 @@ from pagejax.runtime.async_llm import AsyncLLM
 from pagejax.runtime.server.app import App
 from pagejax.runtime.server.metrics import load_line
 from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.server.served_model import sampling_defaults
 
 if TYPE_CHECKING:  # no module here may import JAX: `start_engine` has to configure it first
     from pagejax.runtime.engine.engine import Engine
@@ -62,6 +63,11 @@ def serve(
     _logger.info("Listening on %s. Loading the model.", url)
     try:
         engine = start_engine()
+        try:
+            sampling_defaults(engine, options)  # to refuse them before the minutes of compiling
+        except ValueError:
+            engine.close()  # which ends the other processes
+            raise
         engine.warm_up(show_progress=True)
         with AsyncLLM(engine, max_waiting_requests=options.max_waiting_requests) as llm:
             gc.freeze()  # or each full collection walks all of JAX and pauses every stream

@@ -17,6 +17,7 @@ class ServerOptions:
     max_stop_strings: int = 32
     max_stop_token_ids: int = 1024
     max_tokenize_tokens: int | None = None  # of /tokenize and /detokenize
+    generation_config: str = "auto"  # "vllm" applies none of the sampling defaults in the model's file
     tool_call_parser: str = "auto"
     log_interval_seconds: float = 5.0
     shutdown_timeout_seconds: float = 30.0

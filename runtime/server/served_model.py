@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.errors import ApiError
@@ -14,11 +14,22 @@ if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
 
 
+def sampling_defaults(engine: Engine, options: ServerOptions) -> dict[str, Any]:
+    """Raises a ValueError for a field of generation_config.json that is bad or cannot be applied."""
+    try:
+        return dict(engine.generation_defaults) if options.generation_config == "auto" else {}
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Change the field, or serve with --generation_config=vllm, which applies no sampling "
+            "defaults. (A model that has no such file gives these fields in config.json.)"
+        ) from None
+
+
 class ServedModel:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.engine, self.options = engine, options
         self.name = options.model_names[0]
-        self.defaults = dict(engine.generation_defaults)  # read now, so that a bad one stops the start
+        self.defaults = sampling_defaults(engine, options)
         self._default_max_tokens: int | None = self.defaults.pop("max_tokens", None)
 
     def check_name(self, name: str | None) -> None:

@@ -68,7 +68,6 @@ def defaults_from_generation_config(config: Mapping[str, Any], max_model_len: in
         if name in given and given[name] not in neutral:
             raise ValueError(
                 f"In the model's generation_config.json, {name} is {json.dumps(given[name])[:80]}, which "
-                "pagejax cannot apply as a default. Serve a copy of the folder without that field. "
-                "(A model that has no such file gives these fields in config.json.)"
+                "pagejax cannot apply as a default."
             )
     return defaults if samples else defaults | {"temperature": 0.0}

@@ -105,7 +105,8 @@ class TestThirdServer:
         template = "{{ greeting }} {{ messages[0].content }}{% if change %}{{ messages.pop() }}{% endif %}"
         change_json(folder / "tokenizer_config.json", chat_template=template)
         flags = (f"--tokenizer={folder}", "--served_model_name=plain", "--scheduling_policy=deadline")
-        with start_server(*flags) as third:
+        unapplied = {"num_beams": 4, "max_new_tokens": 3}
+        with start_server(*flags, "--generation_config=vllm", generation_config=unapplied) as third:
             yield third
 
     def test_a_template_without_tools_is_refused_by_name(self, third):
@@ -120,6 +121,10 @@ class TestThirdServer:
         )
         refused = call(third, "/v1/chat/completions", body | {"chat_template_kwargs": {"change": True}})
         assert refused.status == 400 and "unsafe" in refused.json["error"]["message"]
+
+    def test_no_sampling_default_comes_from_the_file(self, third):
+        answer = call(third, COMPLETIONS, {"prompt": "Hi", "ignore_eos": True}).json
+        assert answer["usage"]["completion_tokens"] == 16
 
     def test_a_near_deadline_overtakes(self, third):
         background = third.send(COMPLETIONS, ENDLESS | {"n": NUM_SLOTS, "deadline": 1000})
@@ -136,4 +141,5 @@ class TestThirdServer:
 def test_a_bad_default_stops_the_start(start_server):
     with pytest.raises(RuntimeError, match=r"generation_config\.json, top_k must be an integer") as ended:
         start_server(generation_config={"top_k": 2.5}).__enter__()
+    assert "--generation_config=vllm" in str(ended.value) and "Compiling jit(step" not in str(ended.value)
     assert "Serving" not in str(ended.value) and "Traceback" not in str(ended.value)
