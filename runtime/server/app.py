@@ -24,7 +24,7 @@ from pagejax.runtime.server.metrics import Metrics
 from pagejax.runtime.server.openai import tokens
 from pagejax.runtime.server.openai.answer import Answer, Json
 from pagejax.runtime.server.openai.chat import ChatAnswer
-from pagejax.runtime.server.openai.completions import CompletionAnswer
+from pagejax.runtime.server.openai.completions import CompletionAnswer, check_num_prompts
 from pagejax.runtime.server.openai.models import model_card
 from pagejax.runtime.server.openai.response import AnswerResponse, json_response
 from pagejax.runtime.server.openai.schemas import (
@@ -37,7 +37,7 @@ from pagejax.runtime.server.openai.schemas import (
 )
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
-from pagejax.runtime.text.chat import check_num_turns
+from pagejax.runtime.text.chat import check_num_pieces
 
 OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"
@@ -119,12 +119,17 @@ class App:
         return self._backend
 
     async def _completions(self, request: Request) -> Response:
-        return await self._generate(request, CompletionRequest, CompletionAnswer)
+        return await self._generate(
+            request,
+            CompletionRequest,
+            CompletionAnswer,
+            lambda fields: check_num_prompts(fields, self._options),
+        )
 
     async def _chat_completions(self, request: Request) -> Response:
         limit = self._ready.model.engine.max_model_len
         return await self._generate(
-            request, ChatRequest, ChatAnswer, lambda fields: check_num_turns(fields.get("messages"), limit)
+            request, ChatRequest, ChatAnswer, lambda fields: check_num_pieces(fields.get("messages"), limit)
         )
 
     async def _generate(
@@ -132,7 +137,7 @@ class App:
         request: Request,
         schema: type[Generation],
         prepare: Callable[[ServedModel, Generation], Answer],
-        precheck: Precheck | None = None,
+        precheck: Precheck,
     ) -> Response:
         arrival_time, backend = time.monotonic(), self._ready
         answer = await self._off_loop(

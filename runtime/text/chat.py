@@ -4,7 +4,7 @@ Chat -> ChatFormat.prepare -> PreparedChat: a prompt for the engine, and a reade
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pagejax.errors import ContextLengthError, InvalidRequestError, refuse
 from pagejax.runtime.text.conversation import Json, template_messages, template_tool
@@ -78,10 +78,20 @@ class PreparedChat:
         return calls
 
 
-def check_num_turns(messages: object, max_tokens: int | None) -> None:
-    """Each turn counts as a token at least. Rendering a hundred thousand of them would take seconds."""
-    if max_tokens is not None and isinstance(messages, list | tuple) and len(messages) > max_tokens:
-        raise ContextLengthError.over(max_tokens, f"messages has {len(messages)} turns", "messages")
+def check_num_pieces(messages: object, max_tokens: int | None) -> None:
+    """Each turn, text part and call counts as a token at least. Reading 100,000 of them takes seconds."""
+    if max_tokens is None or not isinstance(messages, list | tuple):
+        return
+    count = len(messages)
+    if count <= max_tokens:
+        count = sum(map(_num_pieces, messages))
+    if count > max_tokens:
+        raise ContextLengthError.over(max_tokens, f"messages has {count} turns, parts or calls", "messages")
+
+
+def _num_pieces(message: object) -> int:
+    lists = map(message.get, ("content", "tool_calls")) if isinstance(message, Mapping) else ()
+    return sum(len(each) for each in lists if isinstance(each, list | tuple)) or 1
 
 
 class ChatFormat:
@@ -94,7 +104,7 @@ class ChatFormat:
 
     def prepare(self, chat: Chat, max_tokens: int | None) -> PreparedChat:
         """Raises InvalidRequestError for a chat that is malformed, or longer than `max_tokens`."""
-        check_num_turns(chat.messages, max_tokens)
+        check_num_pieces(chat.messages, max_tokens)
         tool_use = ToolUse(
             self._tokenizer, self._tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )

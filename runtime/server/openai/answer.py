@@ -108,16 +108,16 @@ class Answer(abc.ABC):
             raise InvalidRequestError(message, "structured_outputs")
         return self.body.structured_outputs.constraint
 
-    def _add_request(
-        self, token_ids: list[int], params: SamplingParams, fallback_max_tokens: int | None
-    ) -> None:
-        body, index = self.body, len(self.requests)
+    def _request(
+        self, index: int, token_ids: list[int], params: SamplingParams, fallback_max_tokens: int | None
+    ) -> PreparedRequest:
+        body = self.body
         if params.max_tokens is None:
             limit = self.model.default_max_tokens(len(token_ids), params.min_tokens, fallback_max_tokens)
             params = params if limit is None else dataclasses.replace(params, max_tokens=limit)
         request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
         self._prompt_indices[request_id] = index
-        request = self.model.engine.prepare_request(
+        return self.model.engine.prepare_request(
             request_id,
             token_ids,
             params,
@@ -127,7 +127,6 @@ class Answer(abc.ABC):
             dp_relax=body.dp_relax,
             cache_salt=body.cache_salt,
         )
-        self.requests.append(request)
 
     @abc.abstractmethod
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
@@ -205,15 +204,15 @@ def _counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
+def check_count(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{field}: a request takes at most {limit} {unit}, got {count}.", field)
+
+
 def _check_counts(body: GenerationRequest, num_prompts: int, options: ServerOptions) -> None:
-    for field, count, limit, unit in (
-        ("n", body.n, options.max_n, "samples"),
-        ("prompt", num_prompts, options.max_prompts, "prompts"),
-        ("stop", len(body.stop), options.max_stop_strings, "stop strings"),
-        ("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them"),
-    ):
-        if count > limit:
-            raise InvalidRequestError(f"{field}: a request takes at most {limit} {unit}, got {count}.", field)
+    check_count("n", body.n, options.max_n, "samples")
+    check_count("stop", len(body.stop), options.max_stop_strings, "stop strings")
+    check_count("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them")
     if num_prompts * body.n > options.max_waiting_requests:  # it might get a 429 for ever
         raise InvalidRequestError(
             f"n times the number of prompts is {num_prompts * body.n}, but --max_waiting_requests is "

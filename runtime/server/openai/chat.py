@@ -58,7 +58,7 @@ class ChatAnswer(Answer):
         with fields_renamed(
             names | {"structured_outputs": "tools"} if self._chat.tool_use.functions else names
         ):
-            self._add_request(self._chat.token_ids, params, fallback_max_tokens=None)
+            self.requests = [self._request(0, self._chat.token_ids, params, fallback_max_tokens=None)]
         self._role = "assistant" if chat.starts_a_turn else chat.messages[-1]["role"]
         self._readers: dict[int, AnswerReader] = {}
 

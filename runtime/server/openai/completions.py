@@ -1,15 +1,24 @@
 """/v1/completions."""
 
+import math
 from collections.abc import Sequence
 
 from pagejax.errors import InvalidRequestError, check_text
-from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, fields_renamed
+from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, check_count, fields_renamed
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
 from pagejax.runtime.server.openai.schemas import CompletionRequest
+from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.values.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+def check_num_prompts(fields: Json, options: ServerOptions) -> None:
+    """On a body's unchecked fields, since a million prompts take a second to check."""
+    prompts = fields.get("prompt")
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+        check_count("prompt", len(prompts), options.max_prompts, "prompts")
 
 
 class CompletionAnswer(Answer):
@@ -27,8 +36,12 @@ class CompletionAnswer(Answer):
         with fields_renamed({"structured_outputs": body.constraint_field}):
             params = self._sampling_params(sampling)
             prompts: Sequence[str | list[int]] = body.prompt
-            for index, prompt in enumerate(prompts):
-                self._add_request(self._token_ids(index, prompt), params, DEFAULT_MAX_TOKENS)
+            requests = {}
+            # The empty and the longest first, so that a refusal does not wait for the others' tokens.
+            for index in sorted(range(len(prompts)), key=lambda i: -(len(prompts[i]) or math.inf)):
+                token_ids = self._token_ids(index, prompts[index])
+                requests[index] = self._request(index, token_ids, params, DEFAULT_MAX_TOKENS)
+        self.requests = [requests[index] for index in range(len(prompts))]
 
     def _token_ids(self, index: int, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str) or not prompt:

@@ -155,6 +155,9 @@ def test_a_logit_bias_key_that_is_no_token_id_is_named(server, key):
         (COMPLETIONS, {"max_tokens": MAX_MODEL_LEN, "stream": True}, "max_tokens"),
         (CHAT, {"messages": [{"role": "user", "content": "!" * 4_000_000}]}, "messages"),
         (CHAT, {"messages": [*HELLO * MAX_MODEL_LEN, "never looked at"]}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": ["a"] * MAX_MODEL_LEN}, "nor this"]}, "messages"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [0] * (MAX_MODEL_LEN + 1)}]}, "messages"),
+        (COMPLETIONS, {"prompt": ["\ud800 is never looked at", "!" * 40_000]}, "prompt"),
         (CHAT, {"max_completion_tokens": MAX_MODEL_LEN}, "max_completion_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -165,6 +168,11 @@ def test_too_long_a_request_gets_the_words_that_clients_look_for(server, path, f
     assert error["param"] == param
     counts = [int(count) for count in re.findall(r"\d+", error["message"])]
     assert max(counts) < 4 * MAX_MODEL_LEN  # of a huge text, only the start was tokenised
+
+
+def test_prompts_are_counted_before_they_are_checked(server):
+    error = check_error(call(server, COMPLETIONS, {"prompt": [*"a" * 1024, None]}))
+    assert "at most 1024 prompts, got 1025" in error["message"]
 
 
 def test_other_statuses(server):
