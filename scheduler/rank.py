@@ -26,10 +26,10 @@ class Offer(NamedTuple):
 class Rank:
     """Makes a plan in three stages: `grow`, any number of `offer` and `admit`, then `finish_plan`."""
 
-    def __init__(self, config: SchedulerConfig, index: int, host: HostTier | None) -> None:
+    def __init__(self, config: SchedulerConfig, index: int, host_tier: HostTier | None) -> None:
         self.config = config
         self.index = index
-        self.pool = PagePool(config, index, host)
+        self.pool = PagePool(config, index, host_tier)
         self.running: list[Job] = []  # in order
         self.victims: list[Job] = []  # to be listed in the plan that is being made
         self.num_context_tokens = 0  # of the running requests; valid while a plan is being made

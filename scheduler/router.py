@@ -42,8 +42,8 @@ class Router:
         check_int("num_ranks", num_ranks, low=1)
         self.config = config
         self.num_ranks = num_ranks
-        self._host = HostTier(config.num_host_pages) if config.num_host_pages else None
-        self._ranks = [Rank(config, index, self._host) for index in range(num_ranks)]
+        self._host_tier = HostTier(config.num_host_pages) if config.num_host_pages else None
+        self._ranks = [Rank(config, index, self._host_tier) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
         self._jobs: dict[str, Job] = {}
         self._arrivals = itertools.count()
@@ -89,8 +89,8 @@ class Router:
         if num_drafts:
             plans = tuple(grant_drafts(*pair, num_drafts) for pair in zip(ranks, plans, strict=True))
             has_drafts = any(item.num_samples > 1 for plan in plans for item in plan.scheduled)
-        if self._host:
-            plans = self._host.attach_copies(plans)
+        if self._host_tier:
+            plans = self._host_tier.attach_copies(plans)
         self._in_flight.append(_Step(plans, [rank.running.copy() for rank in ranks], has_drafts))
         return plans
 
@@ -132,8 +132,8 @@ class Router:
         """Empties the prefix cache and the host tier. Nothing admitted before now publishes a page."""
         for rank in self._ranks:
             rank.clear_cache()
-        if self._host:
-            self._host.clear()
+        if self._host_tier:
+            self._host_tier.clear()
 
     def preempt_all(self) -> None:
         """Invalidates all KV, for a weight swap (S7). The next plan lists the running as preempted."""

@@ -27,10 +27,10 @@ class PagePool:
     exactly the pages that the tail owns, and nobody has to count them.
     """
 
-    def __init__(self, config: SchedulerConfig, rank: int, host: HostTier | None) -> None:
+    def __init__(self, config: SchedulerConfig, rank: int, host_tier: HostTier | None) -> None:
         self._config = config
         self._rank = rank
-        self._host = host
+        self._host_tier = host_tier
         self.free = list(reversed(range(config.num_pages)))
         # Least recently used first. A page that a step in flight still fills maps to its writer.
         self.idle: OrderedDict[int, Job | None] = OrderedDict()
@@ -57,7 +57,7 @@ class PagePool:
         while end < limit and keys[end] in self._claims and self._claims[keys[end]][0].order < job.order:
             end += 1
         num_awaited = end - len(pages)
-        num_on_host = self._host.match(keys[end:limit]) if self._host and not num_awaited else 0
+        num_on_host = self._host_tier.match(keys[end:limit]) if self._host_tier and not num_awaited else 0
         return Prefix(pages, num_awaited, num_on_host, keys[len(pages)])
 
     def num_needed(self, job: Job, prefix: Prefix) -> int:
@@ -80,10 +80,10 @@ class PagePool:
         missing = job.keys(self._config.page_size)[num_hits:] if job.publishes else []
         for key in missing:
             bisect.insort(self._claims.setdefault(key, []), job, key=by_order)
-        slots = self._host.reserve(missing[: prefix.num_on_host]) if self._host else []
+        slots = self._host_tier.reserve(missing[: prefix.num_on_host]) if self._host_tier else []
         self.extend(job, self._config.pages_for(job.num_tokens) - num_hits)
-        if self._host:
-            self._host.load(slots, self._rank, job.pages[num_hits:])
+        if self._host_tier:
+            self._host_tier.load(slots, self._rank, job.pages[num_hits:])
 
     def extend(self, job: Job, num_pages: int) -> None:
         for _ in range(num_pages):
@@ -169,8 +169,8 @@ class PagePool:
         key = self._key_of.pop(page, None)
         if key is not None:
             del self.page_of[key]
-            if self._host:
-                self._host.save(key, self._rank, page)
+            if self._host_tier:
+                self._host_tier.save(key, self._rank, page)
         return page
 
     def _discard(self, page: int) -> None:
