@@ -1,6 +1,7 @@
 """What a program written against a release imports, and what it has stored, still work."""
 
 import importlib
+import inspect
 import pickle
 from pathlib import Path
 
@@ -42,11 +43,43 @@ RELEASED = {
     ".scheduler.workload": "Arrival synthetic_workload",
 }
 
+# The members that the release's docs describe, with the parameters that a caller may give by name or place.
+MEMBERS = {
+    ":LLM": "__init__(model,params,mesh) generate(prompts,sampling_params,use_tqdm,priority,deadline,dp_rank,"
+    "dp_relax,cache_salt) chat(messages,sampling_params,add_generation_prompt,continue_final_message,tools,"
+    "tool_choice,chat_template_kwargs) get_tokenizer() params update_params(params) "
+    "save(directory,overwrite) reset_prefix_cache() sleep(level) wake_up() close()",
+    ":AsyncLLM": "generate(prompt,sampling_params,request_id) abort(request_id) "
+    "update_params(params) close()",
+    ".runtime.engine:Engine": "__init__(options,params,devices) add_request(request_id,prompt,params) step() "
+    "abort_request(request_id) has_unfinished_requests() stats() warm_up(show_progress)",
+    ".models:CausalLM": "__call__(token_ids,attention_mask,return_hidden_states) params with_params(params)",
+    ".models:ModelSource": "shape bind(mesh,dtype,expert_parallel)",
+    ".models:BoundModel": "load_params(seed) module(params)",
+    ".models:": "open_model(model,load_format,weights,config) load_model(model,dtype,sharding,seed) "
+    "save_checkpoint(source,params,directory,overwrite,tokenizer) register_model(architecture,factory)",
+}
+
 
 @pytest.mark.parametrize("path", RELEASED)
 def test_released_names_import(path):
     module = importlib.import_module(f"pagejax{path}")
     assert [name for name in RELEASED[path].split() if not hasattr(module, name)] == []
+
+
+@pytest.mark.parametrize("place", MEMBERS)
+def test_released_members_take_their_arguments(place):
+    path, name = place.split(":")
+    module = importlib.import_module(f"pagejax{path}")
+    for entry in MEMBERS[place].split():
+        member, *released = entry.replace("(", " ").replace(",", " ").replace(")", "").split()
+        value = getattr(getattr(module, name) if name else module, member)
+        if "(" in entry:
+            today = [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+            assert [each.name for each in today if each.name in released] == released, entry
+            for index, each in enumerate(today):
+                if each.name in released and each.kind is each.POSITIONAL_OR_KEYWORD:
+                    assert index == released.index(each.name), entry
 
 
 @pytest.mark.parametrize("old", MOVED)
