@@ -35,7 +35,7 @@ class Attend(Protocol):
     ) -> jax.Array: ...  # [tokens, heads, head_dim]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # hashable, as the function that it stands for is
 class StepContext:
     """The engine's `attend`, with what else a layer may want to know of the step."""
 

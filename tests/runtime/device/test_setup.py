@@ -44,6 +44,7 @@ class UnevenLM(CausalLM):
         self.out = nnx.List([nnx.Linear(4 * c.head_dim, 32, rngs=rngs) for c in UNEVEN])
 
     def hidden_states(self, token_ids, positions, attend):
+        assert attend in {attend}  # a model may key a cache on it, as on the plain function that it once was
         x = 6 * self.tokens(token_ids) + jnp.sin(positions[:, None] * jnp.arange(32))
         for layer, cache in enumerate(UNEVEN):
             heads = self.qkv[layer](x).reshape(len(x), -1, cache.head_dim)
