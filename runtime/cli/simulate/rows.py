@@ -49,6 +49,8 @@ class Rows:
         for number, line in lines:
             if line.strip() and not _COMMENT.match(line):
                 self.place = f"line {number}"
+                if line.strip() == "{":
+                    raise ValueError("this object spans lines. Give one request on each line, or one array")
                 yield _json_row(self._decode(line.strip(), number))
 
     def _json_array(self, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:

@@ -111,6 +111,7 @@ def test_optional_columns_and_notes(save):
         (AZURE + "1500,1,1\n", "line 2: .*--time_unit"),
         ("input_len,prompt_tokens,output_len\n1,2,3\n", "input_len and prompt_tokens mean the same"),
         ('{"input_len": 1, "output_len": 1}\n{"input_len": 1,\n', "line 2: not valid JSON"),
+        (json.dumps({"input_len": 1, "output_len": 1}, indent=2), "line 1: this object spans lines"),
         (NOTED + '1,1,a\n1,1,"b\n1,1,c\n', "line 3: a quote opens here"),
         (NOTED + '1,1,"b\n1,1,c\n1,1,"d"\n', "line 2: a quote opens here"),
         (NOTED + '1,1,"b\nc"\nx,1,"d\ne"\n', "line 4: input_len must be a whole number"),
