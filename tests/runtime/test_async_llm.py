@@ -10,11 +10,12 @@ from tests.support.servers import call
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 ENDLESS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
+SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_pages": 2048}
 
 
 @pytest.fixture(scope="module")
 def llm(checkpoint):
-    with AsyncLLM(checkpoint, max_num_seqs=2, max_num_batched_tokens=8, num_pages=2048) as llm:
+    with AsyncLLM(checkpoint, **SIZES) as llm:
         yield llm
 
 
@@ -66,20 +67,25 @@ def test_a_refused_request_disturbs_no_other(llm):
 
 
 def test_update_params(llm):
+    original = llm.engine.params
+
     async def main():
         before = await last(llm.generate("Hi", GREEDY))
         with pytest.raises(ValueError):
             await llm.update_params({})
-        await llm.update_params(jax.tree.map(lambda array: -array, llm.engine.params))
+        await llm.update_params(jax.tree.map(lambda array: -array, original))
         after = await last(llm.generate("Hi", GREEDY))
         assert after.weight_version == before.weight_version + 1
         assert after.outputs[0].token_ids != before.outputs[0].token_ids
 
-    asyncio.run(main())
+    try:
+        asyncio.run(main())
+    finally:
+        asyncio.run(llm.update_params(original))
 
 
-def test_close_ends_open_and_later_requests(llm):
-    async def main():
+def test_close_ends_open_and_later_requests(checkpoint):
+    async def main(llm):
         outputs = llm.generate("Hi", ENDLESS)
         await anext(outputs)
         llm.close()
@@ -87,4 +93,5 @@ def test_close_ends_open_and_later_requests(llm):
             with pytest.raises(EngineStoppedError):
                 await last(generator)
 
-    asyncio.run(main())
+    with AsyncLLM(checkpoint, **SIZES) as llm:
+        asyncio.run(main(llm))

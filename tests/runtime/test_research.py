@@ -1,6 +1,7 @@
 """The engine beside a trainer: its mesh, its arrays, live updates, sleep and Orbax."""
 
 import asyncio
+import gc
 import signal
 
 import jax
@@ -142,6 +143,7 @@ def test_sleep_frees_memory_and_waking_brings_it_back(folder, dense, other):
     with small_llm(folder, num_pages=1000, max_num_seqs=1) as llm:
         llm.engine.add_request("a", prompt(1, 6), greedy(6))
         llm.engine.step()
+        gc.collect()  # or freeing an earlier test's engine could pass for sleep
         awake = device_bytes()
         llm.sleep()
         assert (dozing := device_bytes()) <= awake - cache_bytes

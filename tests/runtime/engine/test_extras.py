@@ -32,7 +32,7 @@ SCHEMA = {
 
 def constrained(max_tokens=40, **constraint):
     return SamplingParams(
-        max_tokens=max_tokens, n=3, structured_outputs=StructuredOutputsParams(**constraint)
+        max_tokens=max_tokens, n=3, seed=0, structured_outputs=StructuredOutputsParams(**constraint)
     )
 
 
