@@ -6,7 +6,7 @@ Chat -> ChatFormat.prepare -> PreparedChat: a prompt for the engine, and a reade
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from pagejax.errors import ContextLengthError, InvalidRequestError, refuse
+from pagejax.errors import ContextLengthError, InvalidRequestError, check_bool, refuse
 from pagejax.runtime.text.conversation import Json, template_messages, template_tool
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.text.tool_calls import TOOL_FORMATS, CallDelta, ToolCallParser, detect_tool_format
@@ -30,6 +30,12 @@ class Chat:
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
     add_special_tokens: bool = False  # the template writes them
+
+    def __post_init__(self) -> None:
+        for name in ("parallel_tool_calls", "add_generation_prompt", "continue_final_message"):
+            check_bool(name, getattr(self, name) or False)
+        if not isinstance(self.chat_template_kwargs or {}, Mapping):
+            refuse("chat_template_kwargs", "a dict", self.chat_template_kwargs)
 
     @property
     def starts_a_turn(self) -> bool:

@@ -53,7 +53,13 @@ class Grammar:
     def error(self) -> str | None:
         if not self._matcher.is_error():
             return None
-        return f"The grammar failed: {self._matcher.get_error().splitlines()[0]}"
+        return f"The grammar failed: {_cause(self._matcher).splitlines()[0]}"
+
+
+def _cause(matcher: llguidance.LLMatcher) -> str:
+    """llguidance's error, without the dump of its state."""
+    error = matcher.get_error().partition("\n<state>")[0][:500]
+    return "no token of this model can satisfy it." if error == "NoExtensionBias" else error
 
 
 class GrammarCompiler:
@@ -93,7 +99,7 @@ class GrammarCompiler:
         if not matcher.is_error():
             matcher.compute_bitmask()  # some grammars prove too large only now
         if matcher.is_error():
-            raise InvalidRequestError(f"{_FIELD} does not compile: {matcher.get_error()[:500]}", _FIELD)
+            raise InvalidRequestError(f"{_FIELD} does not compile: {_cause(matcher)}", _FIELD)
         return Grammar(matcher)
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from pagejax.errors import InvalidRequestError, check_text
+from pagejax.errors import InvalidRequestError, check_text, refuse
 from pagejax.runtime.text.schema_rewrites import Schema, normalise, relax, validate
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ def schema_text(schema: object, field: str) -> str:
             schema = json.dumps(dict(schema), ensure_ascii=False, separators=(",", ":"))
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidRequestError(f"{field} is not JSON: {str(error)[:500]}", field) from None
+    if not isinstance(schema, str):
+        refuse(field, "a JSON Schema in a dict or a string, such as a model's model_json_schema()", schema)
     text = check_text(field, schema)
     if len(text) > MAX_GRAMMAR_CHARS:
         may_fit = len(text) <= MAX_GRAMMAR_CHARS * _LONGEST_ESCAPE

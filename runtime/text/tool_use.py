@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pagejax.errors import InvalidRequestError
+from pagejax.errors import InvalidRequestError, refuse
 from pagejax.runtime.text.grammar import GeneratedGrammar
 from pagejax.runtime.text.json_schema import enforceable, schema_text
 from pagejax.runtime.text.tokenizer import Tokenizer
@@ -43,6 +43,8 @@ class ToolUse:
         choice: str | Json,
         parallel: bool,
     ) -> None:
+        if not isinstance(tools, Collection):
+            refuse("tools", "a list", tools)
         self.functions = dict(map(_function, tools))
         if len(self.functions) < len(tools):
             raise InvalidRequestError("tools holds two functions of the same name.", "tools")
@@ -107,7 +109,10 @@ class ToolUse:
 
 def _function(tool: Json) -> tuple[str, Json]:
     match tool:
-        case {"function": {"name": str(name)} as function} if re.fullmatch(NAME_PATTERN, name):
+        case {"function": {"name": str(name)} as function}:
+            if not re.fullmatch(NAME_PATTERN, name):
+                message = f"tools: the name {name!r:.200} must be 1 to 128 letters, digits or any of _.:-"
+                raise InvalidRequestError(message, "tools")
             return name, function
     message = 'tools must be a list of {"type": "function", "function": {"name": ..., "parameters": ...}}.'
     raise InvalidRequestError(message, "tools")

@@ -11,6 +11,7 @@ from pagejax.runtime.text.chat import Chat, ChatFormat
 from pagejax.runtime.text.conversation import reads_parts, template_messages, template_tool
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
+from tests.runtime.text.vocabularies import tokenizer_of
 from tests.support.tiny import EOS_TOKEN_ID
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -153,6 +154,23 @@ def test_each_tool_resolves_references_in_its_own_definitions(accepts):
     assert accepts({"a": 1}, schema(1), schema(2)) and not accepts({"a": 2}, schema(1), schema(2))
     assert accepts({"children": [{"children": []}]}, Tree.model_json_schema())
     assert not accepts({"children": [{}]}, Tree.model_json_schema())
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("tools", iter([]), "must be a list"),
+        ("tools", [{"function": {"name": "get weather"}}], "the name 'get weather'"),
+        ("add_generation_prompt", "yes", "True or False"),
+        ("continue_final_message", "false", "True or False"),
+        ("parallel_tool_calls", "false", "True or False"),
+        ("chat_template_kwargs", 5, "must be a dict"),
+    ],
+)
+def test_a_bad_argument_of_a_chat_is_named(field, value, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as refused:
+        ChatFormat(tokenizer_of("byte_level"), "tiny").prepare(Chat(messages=HELLO, **{field: value}), None)
+    assert refused.value.field == field
 
 
 def test_unlisted_arguments_are_refused_unless_the_schema_may_need_them(accepts):

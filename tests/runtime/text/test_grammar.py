@@ -159,6 +159,20 @@ def test_the_limit_counts_the_users_characters_exactly(name):
         compile_grammar(StructuredOutputsParams(**SIZED[name](MAX_GRAMMAR_CHARS + 1)))
 
 
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        ({"json": {"$ref": "#"}}, "no token of this model can satisfy it"),
+        ({"grammar": "start: start"}, "no token of this model can satisfy it"),
+        ({"json": StructuredOutputsParams}, "must be a JSON Schema"),
+    ],
+)
+def test_a_refusal_gives_its_cause_in_a_sentence(constraint, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as refused:
+        compiler_of("tekken").compile(StructuredOutputsParams(**constraint))
+    assert "\n" not in str(refused.value)
+
+
 def test_a_generated_grammar_has_no_limit_of_its_own():
     lark = GeneratedGrammar("start: %json " + json.dumps(described(MAX_GRAMMAR_CHARS)))
     assert accepts(pickle.loads(pickle.dumps(StructuredOutputsParams(grammar=lark))), "1")
