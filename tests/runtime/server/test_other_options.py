@@ -141,5 +141,5 @@ class TestThirdServer:
 def test_a_bad_default_stops_the_start(start_server):
     with pytest.raises(RuntimeError, match=r"generation_config\.json, top_k must be an integer") as ended:
         start_server(generation_config={"top_k": 2.5}).__enter__()
-    assert "--generation_config=vllm" in str(ended.value) and "Compiling jit(step" not in str(ended.value)
+    assert "--generation_config=vllm" in str(ended.value) and "Compiling:" not in str(ended.value)
     assert "Serving" not in str(ended.value) and "Traceback" not in str(ended.value)
