@@ -2,6 +2,7 @@
 
     python benchmarks/gpu_report.py --output report.json
     python benchmarks/gpu_report.py --parts sweep --update-table    # tunes the kernels for this GPU
+    python benchmarks/gpu_report.py --parts mosaic.tests mosaic.sweep mosaic.race --update-table
     python benchmarks/gpu_report.py --toy                           # proves the script on a CPU
 
 It serves GPUs and TPUs. The parts that say most run first, each in a process of its own, and the report is
@@ -34,6 +35,9 @@ PARTS = {
     "experts": 240,
     "throughput": 300,
     "engine_peer": 300,
+    "mosaic.tests": 300,
+    "mosaic.sweep": 360,
+    "mosaic.race": 360,
 }
 
 
@@ -44,12 +48,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
     parser.add_argument("--output", type=Path, default=Path("gpu_report.json"), help="default: %(default)s")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, whose timings mean nothing")
-    parser.add_argument("--update-table", action="store_true", help="store the sweep's best block sizes")
+    parser.add_argument(
+        "--update-table", action="store_true", help="store the best tilings, and a win of mosaic"
+    )
     parser.add_argument("--time-limit", type=float, help="seconds for each part, in place of its own limit")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)  # a part, and the file for its result
     arguments = parser.parse_args()
-    if arguments.update_table and (arguments.toy or "sweep" not in arguments.parts):
-        parser.error("--update-table needs the sweep part at full size")
+    if arguments.update_table and (
+        arguments.toy or not {"sweep", "mosaic.sweep", "mosaic.race"} & {*arguments.parts}
+    ):
+        parser.error("--update-table needs sweep, mosaic.sweep or mosaic.race at full size")
     return arguments
 
 
@@ -105,7 +113,7 @@ def main() -> int:
         report[name] |= {"toy": arguments.toy, "part_seconds": round(time.monotonic() - start, 1)}
         arguments.output.write_text(json.dumps(report, indent=1) + "\n")
     for name, result in report.items():
-        print(f"{name}: {result.get('error', 'done')} ({result['part_seconds']} s)")
+        print(f"{name}: {result.get('error') or result.get('not_run', 'done')} ({result['part_seconds']} s)")
     return int(any("error" in result for result in report.values()))
 
 

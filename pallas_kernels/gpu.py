@@ -18,7 +18,7 @@ attention_backend: Any = jax.make_user_context("auto")
 """Under `with attention_backend(name):`, a model's other kernels are traced in that backend's dialect."""
 
 # KiB of shared memory that one program can have. Every other card since Ampere gives 99.
-_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+_SHARED_KIB: dict[tuple[int, ...], int] = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 # The Triton lowering of jax 0.11.0 and 0.11.1 fails on any card whose name it does not know.
 _KNOWN_TO_TRITON = re.compile(
     r"(cpu|TPU|Tesla T4|NVIDIA (A10|A30|A100|L4|L40|GeForce RTX 4090|H100|G?H200|G?B[23]00|GB10|Thor"

@@ -70,9 +70,18 @@ def time_bundled_decode(kernel: Callable[..., jax.Array], workload: Workload, to
 
 
 def time_flash_prefill(workload: Workload) -> dict[str, Any]:
-    """Causal attention over contiguous K and V, with nothing to write: cuDNN on a GPU, else XLA."""
+    """One sequence over contiguous K and V, with nothing to write: cuDNN on a GPU, else XLA.
+
+    Its causal mask starts at the first key. A later chunk gets no mask, and its mean token's keys.
+    """
+    [(new, total)] = workload.lengths
+    shape = (total if new == total else total - new // 2, *workload.k.shape[1:])
     implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=new == total, implementation=implementation
+    )
     step = jax.jit(lambda qs, k, v: [attend(q, k, v) for q in qs])
-    arguments = jax.tree.map(lambda x: jnp.expand_dims(x, 0), (workload.qs, workload.k, workload.v))
+    arguments = jax.tree.map(
+        lambda x: jnp.expand_dims(x, 0), (workload.qs, random_normal(98, shape), random_normal(99, shape))
+    )
     return {"seconds": median_seconds(lambda: step(*arguments)) / len(workload.qs), "name": implementation}

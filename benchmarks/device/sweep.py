@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import importlib
 import itertools
 import json
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks.device.context import Context
 from benchmarks.device.timing import compile_all, median_seconds
@@ -21,10 +24,11 @@ from benchmarks.device.workloads import (
     is_interpreted,
     make_caches,
     make_setup,
-    measured_backend,
 )
 from pagejax.pallas_kernels import BlockSizes, KVCache, PagedBatch, paged_attention
+from pagejax.pallas_kernels.attention.backends import load_backend
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.gpu import current_card
 
 Candidate = dict[str, int]
 
@@ -57,9 +61,36 @@ def _triton_candidates(kernel: str) -> list[Candidate]:
     ]
 
 
-def _triton_attend(kernel: str, candidate: Candidate, setup: Setup) -> Attend:
-    from pagejax.pallas_kernels.attention.triton import backend as triton_backend
+def _mosaic_candidates(kernel: str, shape: Any) -> list[Candidate]:
+    """Those of which as many programs as they ask for fit in a core's shared memory."""
+    from pagejax.pallas_kernels.attention.mosaic.tuning import choose_tiling, shared_bytes
+    from pagejax.pallas_kernels.mosaic.machine import Machine
 
+    machine = Machine(current_card(), is_interpreted())
+    consumers = choose_tiling(kernel, machine, shape, BlockSizes(), {}).consumers
+    lengths = (64, 128) if machine.has_wgmma else (32, 64, 128)
+    return [
+        c
+        for c in _grid(kv_tokens=lengths, stages=(2, 3, 4), per_core=(1,) if consumers == 2 else (2, 1))
+        if c["per_core"] * shared_bytes(shape, consumers, c["kv_tokens"], c["stages"])
+        <= machine.card.shared_bytes
+    ]
+
+
+def _tuning(backend: str) -> Any:
+    return importlib.import_module(f"pagejax.pallas_kernels.attention.{backend}.tuning")
+
+
+def _table_shape(setup: Setup, cache_dtype: np.dtype) -> Any:
+    group, width = setup.q_heads // setup.kv_heads, setup.head_dim
+    if setup.backend == "mosaic":
+        width = max(width, 64)  # as the backend pads it
+        return _tuning("mosaic").Shape(group=group, key_dim=width, value_dim=width, cache_dtype=cache_dtype)
+    return _tuning("triton").Shape(group=group, head_dim=width, q_dtype=DTYPE, cache_dtype=cache_dtype)
+
+
+def _gpu_attend(kernel: str, candidate: Candidate, setup: Setup) -> Attend:
+    backend: Any = load_backend(setup.backend)
     options = AttentionOptions(
         scale=setup.head_dim**-0.5,
         sliding_window=None,
@@ -71,7 +102,7 @@ def _triton_attend(kernel: str, candidate: Candidate, setup: Setup) -> Attend:
 
     @jax.jit
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch) -> Any:
-        out, buffers = triton_backend.attend(q, k, v, cache, batch, options, {kernel: candidate})
+        out, buffers = backend.attend(q, k, v, cache, batch, options, {kernel: candidate})
         return out, dataclasses.replace(cache, buffers=buffers)
 
     return attend
@@ -103,7 +134,7 @@ def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[
     cases = [setup.cases[name] for name in _CASES[kernel] if name in setup.cases]
     num_tokens = sum(new for new, _ in cases[0])
     workloads = [Workload(setup, lengths, num_tokens) for lengths in cases]
-    if measured_backend() == "tpu":
+    if setup.backend == "tpu":
         sizes = (128, 256, 512, 1024, 2048)
         candidates = (
             _grid(decode_kv=sizes)
@@ -118,7 +149,10 @@ def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[
                 paged_attention, decode_only=kernel == "decode", block_sizes=BlockSizes(**c)
             ),
         )
-    attend = functools.partial(_triton_attend, kernel, setup=setup)
+    attend = functools.partial(_gpu_attend, kernel, setup=setup)
+    if setup.backend == "mosaic":
+        candidates = _mosaic_candidates(kernel, _table_shape(setup, caches[0].dtype))
+        return _search(workloads, caches, candidates[: 1 if toy else None], attend)
     results = _search(workloads, caches, _triton_candidates(kernel)[: 1 if toy else None], attend)
     if kernel == "decode" and not toy:
         best = [result["settings"] for result in results[:2]]
@@ -128,31 +162,27 @@ def _sweep(kernel: str, setup: Setup, caches: list[KVCache], toy: bool) -> list[
     return results
 
 
-def store(device: str, entries: dict[str, dict[str, Candidate]]) -> None:
-    from pagejax.pallas_kernels.attention.triton.tuning import TABLE_PATH
-
-    table = json.loads(TABLE_PATH.read_text())
+def store(path: Path, device: str, entries: dict[str, dict[str, Candidate]]) -> None:
+    table = json.loads(path.read_text())
     table[device] = table.get(device, {}) | entries
-    TABLE_PATH.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
-    print(f"Updated {TABLE_PATH}")
+    path.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
+    print(f"Updated {path}")
 
 
-def run(context: Context) -> dict[str, Any]:
-    from pagejax.pallas_kernels.attention.triton.tuning import Shape
-
+def run(context: Context, backend: str | None = None) -> dict[str, Any]:
     device, setup = context.describe_device(), make_setup(context.toy)
-    setup = dataclasses.replace(setup, num_layers=min(setup.num_layers, _SWEEP_LAYERS))
-    if context.update_table and measured_backend() != "triton":
-        raise SystemExit("Only the GPU backend has a table. On a TPU, pass the best sizes as `block_sizes`.")
+    setup = dataclasses.replace(
+        setup, backend=backend or setup.backend, num_layers=min(setup.num_layers, _SWEEP_LAYERS)
+    )
+    if context.update_table and setup.backend == "tpu":
+        raise SystemExit("Only the GPU backends have tables. On a TPU, pass the best sizes as `block_sizes`.")
     shapes = [(setup.head_dim, DTYPE)]
     if not context.toy:
         shapes += [(setup.head_dim, jnp.dtype(jnp.int8)), (64, DTYPE)]
     results = {}
     for head_dim, dtype in shapes:
         shaped = dataclasses.replace(setup, head_dim=head_dim)
-        key = Shape(
-            group=setup.q_heads // setup.kv_heads, head_dim=head_dim, q_dtype=DTYPE, cache_dtype=dtype
-        ).key
+        key = f"head_dim={head_dim} {dtype}" if setup.backend == "tpu" else _table_shape(shaped, dtype).key
         print(key)
         caches = make_caches(shaped, dtype)
         results[key] = {kernel: _sweep(kernel, shaped, caches, context.toy) for kernel in _CASES}
@@ -163,5 +193,5 @@ def run(context: Context) -> dict[str, Any]:
     }
     print("Best:", best)
     if context.update_table:
-        store(device["device"], best)
+        store(_tuning(setup.backend).TABLE_PATH, device["device"], best)
     return device | {"best": best, "timings": results}

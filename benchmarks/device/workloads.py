@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pagejax.pallas_kernels import KVCache, PagedBatch, new_kv_cache
+from pagejax.pallas_kernels.attention.backends import why_unavailable
 
 PAGE_SIZE = 16
 DTYPE = jnp.dtype(jnp.bfloat16)
@@ -29,6 +30,7 @@ class Setup:
     num_caches: int = 4  # the layers take turns, so that none finds its keys in the L2 cache
     num_pages: int = 16384
     max_pages: int = 8192
+    backend: str
     cases: dict[str, Lengths]
 
 
@@ -41,7 +43,7 @@ def make_setup(toy: bool) -> Setup:
             "prefill_4096": [(32, 32)],
         }
         sizes = {"num_layers": 1, "num_caches": 1, "num_pages": 16, "max_pages": 16}
-        return Setup(q_heads=2, kv_heads=1, head_dim=16, cases=cases, **sizes)
+        return Setup(q_heads=2, kv_heads=1, head_dim=16, backend=measured_backend(), cases=cases, **sizes)
     ragged = np.random.default_rng(0).lognormal(7, 1.2, 64).clip(16, 32768)
     cases = {
         "decode_64x4096": [(1, 4096)] * 64,
@@ -56,12 +58,18 @@ def make_setup(toy: bool) -> Setup:
         "mixed": [(1, 1024)] * 128 + [(1920, 1920)],
     }
     # A TPU keeps the page table in its small scalar memory.
-    return Setup(cases=cases, max_pages=2048 if jax.default_backend() == "tpu" else Setup.max_pages)
+    max_pages = 2048 if jax.default_backend() == "tpu" else Setup.max_pages
+    return Setup(backend=measured_backend(), cases=cases, max_pages=max_pages)
 
 
 def measured_backend() -> str:
-    """The device's own backend. The CPU, which only proves the script, interprets the GPU's."""
-    return "tpu" if jax.default_backend() == "tpu" else "triton"
+    """On a GPU it is triton while JAX has it: mosaic has parts of its own. A CPU interprets the GPU's."""
+    return "tpu" if jax.default_backend() == "tpu" else "mosaic" if why_unavailable("triton") else "triton"
+
+
+def why_not_measured(backend: str) -> str | None:
+    is_foreign = (backend == "tpu") != (jax.default_backend() == "tpu")
+    return f"The {backend} backend is for another device." if is_foreign else why_unavailable(backend)
 
 
 def is_interpreted() -> bool:
@@ -82,7 +90,7 @@ def make_caches(setup: Setup, dtype: np.dtype = DTYPE) -> list[KVCache]:
 
     @jax.jit
     def make(k: jax.Array, v: jax.Array) -> KVCache:
-        return new_kv_cache(*shape, dtype, measured_backend()).write_pages(jnp.arange(len(k)), k, v)
+        return new_kv_cache(*shape, dtype, setup.backend).write_pages(jnp.arange(len(k)), k, v)
 
     return [
         make(random_normal(2 * i, shape), random_normal(2 * i + 1, shape)) for i in range(setup.num_caches)

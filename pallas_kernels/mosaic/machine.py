@@ -119,7 +119,7 @@ class Machine:
 def _by_dot(product: Product) -> jax.Array:
     total, a, b, transposed = product
     a, b = a[...].astype(jnp.float32), b[...].astype(jnp.float32)
-    return total + a @ (b.T if transposed else b)
+    return total + jnp.dot(a, b.T if transposed else b)
 
 
 def _by_mma(product: Product) -> jax.Array:

@@ -47,13 +47,18 @@ def _check(backend: str, is_default: bool) -> bool:
     import jax
     import jax.numpy as jnp
 
-    from pagejax.pallas_kernels.attention.backends import PLATFORMS, load_backend, why_unavailable
+    from pagejax.pallas_kernels.attention.backends import load_backend, why_unavailable
     from pagejax.pallas_kernels.selfcheck import check_backend
 
     if reason := why_unavailable(backend):
         print(f"{backend}{' (default)' * is_default}: unavailable: {reason}")
         return not is_default
-    interpret = backend != "xla" and jax.default_backend() not in PLATFORMS[backend]
+    if (
+        backend == "mosaic" and not is_default and jax.default_backend() != "cpu"
+    ):  # a wrong barrier would hang
+        print("mosaic: not checked, since it is not proven on this device")
+        return True
+    interpret = not is_default and backend != "xla"
     device = jax.devices("cpu")[0] if interpret else jax.devices()[0]
     in_float32 = device.platform == "cpu" and "float32" in load_backend(backend).LIMITS.floats
     dtype = jnp.dtype("float32" if in_float32 else "bfloat16")

@@ -5,7 +5,8 @@ import math
 import pytest
 
 from tests.compile_check import hlo, shapes
-from tests.compile_check.targets import GIB, H100, TARGETS, V5E, V6E
+from tests.compile_check.cards import CARDS
+from tests.compile_check.targets import CARD, GIB, H100, MOSAIC, TARGETS, V5E, V6E, with_mosaic
 
 every_target = pytest.mark.parametrize("target", TARGETS, ids=str)
 on_v6e = pytest.mark.skipif(V6E not in TARGETS, reason="compiles for a TPU slice")
@@ -62,6 +63,32 @@ def test_llama_8b_at_128k(tmp_path, target, kv_cache_dtype):
     check_step(
         engine, engine.batch.buckets[-1] if kv_cache_dtype == "auto" else largest_decode(engine), target
     )
+
+
+TWO_EXPERT_LAYERS = shapes.QWEN3_30B_A3B | {"num_hidden_layers": 2}
+MOSAIC_STEPS = {  # the model, and whether the step is one of decodes
+    "h100": {"llama_8b": (shapes.LLAMA_8B, True), "experts": (TWO_EXPERT_LAYERS, False)},
+    "a100": {"experts": (TWO_EXPERT_LAYERS, True)},
+}.get(CARD, {})
+
+
+@with_mosaic
+@pytest.mark.parametrize("step", MOSAIC_STEPS)
+def test_a_step_in_mosaic(tmp_path, monkeypatch, step):
+    target, (config, is_decode) = MOSAIC, MOSAIC_STEPS[step]
+    # A compile-only device does not tell its capability, so Mosaic would take every one for a Hopper.
+    monkeypatch.setattr("jax._src.mesh.abstract_device_from", lambda _: CARDS[target.name])
+    engine = shapes.blueprint(tmp_path, config, target, attention_backend="mosaic")
+    compiled = check_step(engine, largest_decode(engine) if is_decode else engine.batch.buckets[-1], target)
+    calls = [op for op in hlo.instructions(compiled) if op.opcode == "custom-call"]
+    assert not any("triton" in op.text.partition("custom_call_target=")[2][:40] for op in calls)
+    kernels = {name for op in calls if "mosaic_gpu" in op.text for name in op.scope.split("/")}
+    expected = {"paged_decode", "paged_decode_merge"}
+    expected |= set() if is_decode else {"paged_prefill", "paged_prefill_merge"}
+    expected |= {"grouped_matmul"} if "num_experts" in config else set()
+    assert {name for name in kernels if name.startswith(("paged_", "grouped_"))} - {
+        "paged_attention"
+    } == expected
 
 
 @on_v6e

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Compiles the kernels and the engine's step for TPU v5e, v6e and H100, on a Linux machine with none of them.
+# Compiles the kernels and the engine's step for TPUs and NVIDIA cards, on a Linux machine with none of them.
 #
-#   tests/compile_check/run.sh [tpu|cuda] [pytest arguments]
+#   [CARDS='h100 a100'] tests/compile_check/run.sh [tpu|cuda] [pytest arguments]
 #
-# Each compiler gets a virtual environment of its own, made with $PYTHON. See docs/compile-check.md.
+# Each compiler gets a virtual environment of its own, made with $PYTHON. The mosaic backend needs that to be
+# Python 3.12 or later. See docs/compile-check.md.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -22,10 +23,10 @@ install() {
     local pip=("$venv/bin/python" -m pip install --quiet --no-compile)
     "${PYTHON:-python3}" -m venv --clear "$venv"
     if [[ $platform == tpu ]]; then
-        "${pip[@]}" --editable '.[tpu]' pytest
+        "${pip[@]}" --editable '.[tpu]' pytest pytest-xdist
     else
         # The plugin and ptxas are enough to compile: no driver, and none of CUDA's large libraries.
-        "${pip[@]}" --editable . pytest 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
+        "${pip[@]}" --editable . 'jax<=0.11.2' pytest pytest-xdist 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
         "${pip[@]}" "jax-cuda13-plugin==$("$venv/bin/python" -c 'import jaxlib; print(jaxlib.__version__)')"
     fi
     touch "$venv/installed"
@@ -35,6 +36,12 @@ status=0
 for platform in "${platforms[@]}"; do
     venv=.venv-compile-$platform
     [[ $venv/installed -nt pyproject.toml ]] || install "$platform" "$venv"
-    COMPILE_CHECK_PLATFORM=$platform "$venv/bin/python" -m pytest tests/compile_check/check_*.py "$@" || status=$?
+    cards=("")
+    [[ $platform == tpu ]] || read -ra cards <<< "${CARDS:-h100 a100 l40s b200 rtx5090}"
+    for card in "${cards[@]}"; do
+        echo "== $platform $card"
+        COMPILE_CHECK_PLATFORM=$platform COMPILE_CHECK_CARD=$card \
+            "$venv/bin/python" -m pytest -q -rfs tests/compile_check/check_*.py "$@" || status=$?
+    done
 done
 exit $status

@@ -1,6 +1,7 @@
 """Which dialect serves which card under which JAX. None of this needs either dialect."""
 
 import ast
+import shutil
 from pathlib import Path
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.device.mosaic import race
 from pagejax.pallas_kernels import gpu, new_kv_cache
 from pagejax.pallas_kernels.attention.backends import choose_backend, resolve_backend
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
@@ -91,6 +93,36 @@ def test_a_bad_pair_of_jax_and_card_is_refused_with_its_cure(pretend, backend, v
 def test_the_neighbouring_pairs_are_not_refused(pretend, version, card):
     with pretend(version, card):
         assert gpu.why_unusable("triton") is None
+
+
+PASSED = {"platform": "gpu", "toy": False, "passed": 80}
+
+
+@pytest.mark.parametrize(
+    ("tests", "speeds", "reason"),
+    [
+        (PASSED, {"decode": 0.97, "prefill": 1.3}, None),
+        (PASSED, {"decode": 0.9, "prefill": 1.5}, "decode runs at 0.90 of Triton's speed"),
+        (PASSED, {"decode": 0.97, "prefill": 1.01}, "Triton is faster on average"),
+        (PASSED, {}, "this JAX has no Triton to race"),
+        *(
+            (PASSED | change, {"decode": 2}, "the part mosaic.tests has not passed on the card in this run")
+            for change in ({"error": "1 failed"}, {"platform": "cpu"}, {"toy": True}, {"passed": 0})
+        ),
+    ],
+)
+def test_the_report_proves_only_a_card_that_passed_and_won(tests, speeds, reason):
+    assert race.why_unproven(tests, speeds) == reason
+
+
+def test_auto_follows_what_the_report_records(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu, "PROVEN_PATH", shutil.copyfile(gpu.PROVEN_PATH, tmp_path / "proven.json"))
+    monkeypatch.setattr(gpu, "_proven", gpu._proven.__wrapped__)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    for evidence, expected in [({"tests_passed": 80}, "mosaic"), (None, "triton")]:
+        race.record(CARDS["h100"].device_kind, evidence)
+        with CARDS["h100"].tracing():
+            assert resolve_backend("auto", "gpu") == expected
 
 
 def test_only_the_triton_backend_imports_pallas_triton():

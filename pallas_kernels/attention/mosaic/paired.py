@@ -7,6 +7,7 @@ docs/mosaic.md writes out the barriers' protocol, and why it neither hangs nor r
 and C0 to C8 are its lines. Change the two together.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -79,7 +80,7 @@ def _produce(work: Work, shared: Shared) -> None:
             pieces, slot = work.pieces(slab, first + step), lax.rem(num_before + step, stages)
             for buffer, ring in zip(work.cache, rings, strict=True):
                 is_reused = num_before + step >= stages
-                pl.when(is_reused)(lambda ring=ring: plgpu.barrier_wait(ring.freed.at[slot]))  # P1
+                pl.when(is_reused)(functools.partial(plgpu.barrier_wait, ring.freed.at[slot]))  # P1
                 for row, rows in pieces:  # P2
                     source = buffer.at[pl.ds(row, work.piece)]
                     plgpu.copy_gmem_to_smem(source, ring.slots.at[slot, rows], ring.landed.at[slot])
@@ -171,4 +172,4 @@ def _attend(work: Work, shared: Shared, me: jax.Array, slab: Slab, num_before: j
 
     [out] = take_turn(last)
     free(values, count - 1)
-    return softmax._replace(out=out)
+    return Softmax(softmax.highest, softmax.total, out)

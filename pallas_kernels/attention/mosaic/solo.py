@@ -86,7 +86,7 @@ def kernel(
         slab = work.slab(turn)
         first, count = work.blocks(slab.tile)
         queries[...] = work.load_queries(slab)  # the ring's first fence commits them
-        fetch, use = (functools.partial(f, slab, first) for f in (copies, attend))
+        fetch, use = functools.partial(copies, slab, first), functools.partial(attend, slab, first)
         softmax = ring.run(
             machine, landed, work.tiling.stages, count, fetch, use, empty_softmax(work.out.shape[2])
         )

@@ -64,7 +64,7 @@ class Work:
         return turn * programs + jnp.where(lax.rem(turn, 2) == 0, program, programs - 1 - program)
 
     def num_turns(self) -> jax.Array:
-        num_items = self.num_splits[0] * self._items_per_split
+        num_items: jax.Array = self.num_splits[0] * self._items_per_split
         whole = lax.div(num_items, self.tiling.programs)
         return whole + (self._item(whole) < num_items).astype(jnp.int32)
 

@@ -3,6 +3,9 @@
 import dataclasses
 import importlib
 import itertools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +70,21 @@ def finds_race(attend, cache_dtype=None, decode_only=False):
 @pytest.mark.parametrize(("cache_dtype", "decode_only"), [(None, False), (INT8, True)])
 def test_the_detector_finds_no_race(cache_dtype, decode_only):
     assert not finds_race(check, cache_dtype, decode_only)
+
+
+@pytest.mark.slow
+@interpreted
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="needs the interpreter's own wgmma")
+def test_the_detector_finds_a_store_that_is_not_committed():
+    """In a process of its own, since a failed interpreter fails every later call."""
+    program = (
+        f"import {__name__} as t; t.plgpu.commit_smem = lambda: None; print(t.finds_race(t.run, None, True))"
+    )
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, text=True
+    )
+    assert done.stdout.split()[-1:] == ["True"], done.stderr[-2000:]
 
 
 @pytest.mark.slow

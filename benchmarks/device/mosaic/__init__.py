@@ -1,0 +1,1 @@
+"""The parts of the report that test the Mosaic kernels, tune them, and race them for `auto`."""
