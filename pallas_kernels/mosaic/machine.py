@@ -164,3 +164,11 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any = MATRIX) -> jax.Array:
 def load(ref: Ref, layout: Any) -> jax.Array:
     """From any address, with no promise that the accesses coalesce."""
     return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[no-any-return]
+
+
+def store(ref: Ref, values: jax.Array) -> None:
+    """Likewise. A JAX that has `plgpu.store` may refuse an assignment whose accesses do not coalesce."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values

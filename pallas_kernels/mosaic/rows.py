@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels.mosaic.machine import PER_COLUMN, Ref, load, plgpu
+from pagejax.pallas_kernels.mosaic.machine import PER_COLUMN, Ref, load, plgpu, store
 
 _PADDING = 8  # 16 bytes a row put the eight rows that a warp stores at once in different banks
 
@@ -51,7 +51,7 @@ def copy_rows(
                 first + done if run == 1 else pl.ds(first + done, run)
                 for first in (first_source, first_destination)
             )
-            destination[written] = load_rows(source.at[read])
+            store(destination.at[written], load_rows(source.at[read]))
             return done + run
 
         done = lax.fori_loop(0, lax.div(count - done, run), copy, done)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pagejax.pallas_kernels.attention.plans import Merge, stack_plan
-from pagejax.pallas_kernels.mosaic.machine import Machine, Ref, in_layout
+from pagejax.pallas_kernels.mosaic.machine import Machine, Ref, in_layout, store
 from pagejax.pallas_kernels.mosaic.rows import load_rows, rows_layout
 
 _PARTIALS_AT_ONCE = 8  # their loads overlap
@@ -36,7 +36,7 @@ def merge_splits(
 
         @pl.loop(merge.padding_start + run, merge.padding_end, step=runs)
         def _(token: jax.Array) -> None:
-            out[token, head] = nothing.astype(out.dtype)
+            store(out.at[token, head], nothing.astype(out.dtype))
 
         @pl.loop(run, merge.num_tokens, step=runs)
         def _(token: jax.Array) -> None:
@@ -59,7 +59,7 @@ def merge_splits(
 
             steps = lax.div(merge.num_partials + (_PARTIALS_AT_ONCE - 1), _PARTIALS_AT_ONCE)
             _, total, mixed = lax.fori_loop(0, steps, add, (jnp.float32(-1e30), jnp.float32(0), nothing))
-            out[merge.first_token + token, head] = (mixed * (1 / total)).astype(out.dtype)
+            store(out.at[merge.first_token + token, head], (mixed * (1 / total)).astype(out.dtype))
 
     grid = {"merge": len(merges.first_token), "head": out.shape[1], "run": runs}
     [out] = machine.launch(

@@ -32,6 +32,7 @@ from pagejax.pallas_kernels.mosaic.machine import (
     iota,
     load,
     plgpu,
+    store,
     zeros,
 )
 from pagejax.pallas_kernels.mosaic.rows import load_rows, staging_buffer
@@ -153,6 +154,6 @@ def _scales(work: Work, slab: Slab, start: jax.Array, fetched: Sequence[Ref]) ->
 def _write_new_token(work: Work, slab: Slab) -> None:
     row, source = work.cache_row(slab, slab.tile.first_position), (slab.tile.first_token, slab.kv_head)
     for buffer, new in zip(work.cache[:2], work.new, strict=False):
-        buffer[row] = load_rows(new.at[source])
+        store(buffer.at[row], load_rows(new.at[source]))
     for which, scales in enumerate(work.new[2:]):
         work.cache[2][lax.div(row, SCALE_RUN), which * SCALE_RUN + lax.rem(row, SCALE_RUN)] = scales[source]

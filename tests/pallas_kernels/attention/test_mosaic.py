@@ -18,6 +18,7 @@ from pagejax.pallas_kernels.attention.backends import load_backend, why_unavaila
 from pagejax.pallas_kernels.attention.options import AttentionOptions
 from pagejax.pallas_kernels.gpu import current_card
 from tests.compile_check.cards import CARDS
+from tests.compile_check.kernel_cases import trace_attention
 from tests.pallas_kernels.attention.cases import ON_CPU, check, make_problem, needs, on_card, run
 
 pytestmark = needs("mosaic")
@@ -110,6 +111,16 @@ def test_the_kernels_serve_values_narrower_than_the_keys(key_dim, value_dim):
     out = attend(q, k, v[..., :value_dim], k_pages, v_pages[..., :value_dim], batch)
     pages = [reference.write_tokens(*pair, batch) for pair in ((k_pages, k), (v_pages, v))]
     np.testing.assert_allclose(out, reference.attend(q, *pages, batch)[..., :value_dim], 2e-3, 2e-3, False)
+
+
+@interpreted
+@pytest.mark.parametrize(("card", "cache_dtype", "tokens"), [("h100", "bfloat16", 64), ("a100", "int8", 1)])
+def test_this_jax_lowers_the_kernels_for_a_card(card, cache_dtype, tokens):
+    """The compile check has one JAX. This needs no CUDA plugin, and proves less than compiling does."""
+    with CARDS[card].tracing():
+        traced, _ = trace_attention("mosaic", None, (4, 2, 64), tokens, cache_dtype=cache_dtype)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") == (2 if tokens == 1 else 4)
 
 
 def test_scores_lie_in_the_registers_as_the_left_operand_of_mma_does():

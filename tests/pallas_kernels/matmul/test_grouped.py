@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -53,11 +54,13 @@ def test_mosaic_is_exact_on_small_integers(card, num_rows, size_in, size_out):
 @pytest.mark.parametrize("dialect", [pytest.param(name, marks=needs(name)) for name in gpu.DIALECTS])
 def test_the_product_is_in_the_dialect_of_the_attention_backend(dialect):
     x, weights = jnp.zeros((8, 64), jnp.bfloat16), jnp.zeros((2, 64, 64), jnp.bfloat16)
-    with gpu.attention_backend(dialect):
-        program = jax.make_jaxpr(functools.partial(grouped_matmul, platform="gpu"))(
+    with gpu.attention_backend(dialect), on_card("h100"):
+        traced = jax.jit(functools.partial(grouped_matmul, platform="gpu")).trace(
             x, weights, np.int32([3, 5])
         )
-    assert ("wgmma" in str(program) or " mma" in str(program)) == (dialect == "mosaic")
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    targets = re.findall(r"custom_call @([\w$.]+)", text)
+    assert [name for name in gpu.DIALECTS if any(name in target for target in targets)] == [dialect]
 
 
 @pytest.mark.parametrize("platform", [None, "cpu"])
