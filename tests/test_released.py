@@ -20,7 +20,7 @@ RELEASED = {
     ".models.config": "ModelShape",
     ".models.registry": "register_model",
     ".models.source": "BoundModel ModelSource load_model open_model",
-    ".pallas_kernels": "BlockSizes KVCache PagedBatch new_kv_cache paged_attention",
+    ".pallas_kernels": "BlockSizes KVCache PagedBatch new_kv_cache paged_attention xla_backend",
     ".pallas_kernels.attention": "paged_attention",
     ".pallas_kernels.backends": "BACKENDS Backend",
     ".pallas_kernels.batch": "PagedBatch",
