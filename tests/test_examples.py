@@ -22,11 +22,13 @@ def example(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_batch_generation(example):
     printed = example("batch_generation")
     assert (printed.count("' -> "), printed.count("logprob -")) == (2, 2)
 
 
+@pytest.mark.slow
 def test_priorities_and_pins(example):
     assert example("priorities_and_pins").splitlines() == [
         "urgent ended on rank 1, evicted: 0",
@@ -35,6 +37,7 @@ def test_priorities_and_pins(example):
     ]
 
 
+@pytest.mark.slow
 def test_custom_policy(example):
     assert "[4, 12, 24]" in example("custom_policy")
 
@@ -44,6 +47,7 @@ def test_custom_model(example):
     assert engine == dense
 
 
+@pytest.mark.slow
 def test_policy_gradient_raises_the_reward(example):
     rewards = [
         float(value) for value in re.findall(r"reward (\S+)", example("policy_gradient", takes_model=False))

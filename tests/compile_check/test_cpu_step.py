@@ -22,15 +22,17 @@ def assert_step_is_in_place(engine, bucket):
     assert compiled.memory_analysis().temp_size_in_bytes < hlo.bytes_per_device(caches[0]) / 4, bucket
 
 
-def test_every_bucket(tmp_path):
+@pytest.mark.parametrize("stride", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_bucket(tmp_path, stride):
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES)
-    for bucket in engine.batch.buckets:
+    for bucket in engine.batch.buckets[::stride]:
         assert_step_is_in_place(engine, bucket)
 
 
 @pytest.mark.parametrize(
     "options", [{"kv_cache_dtype": "int8"}, {"data_parallel_size": 2, "tensor_parallel_size": 3}]
 )
+@pytest.mark.slow
 def test_one_token_in_other_layouts(tmp_path, options):
     """A scatter of one row is the likeliest to become a copy."""
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, **options)

@@ -114,7 +114,11 @@ def test_the_tree_that_it_hands_out_is_a_copy_and_its_arrays_are_watched(folder)
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize(
-    ("names", "axis_type"), [(("fsdp", "tp"), AxisType.Explicit), (("model", "replica"), AxisType.Auto)]
+    ("names", "axis_type"),
+    [
+        (("fsdp", "tp"), AxisType.Explicit),
+        pytest.param(("model", "replica"), AxisType.Auto, marks=pytest.mark.slow),
+    ],
 )
 def test_the_callers_mesh_under_any_names(folder, dense, other, names, axis_type):
     mesh = jax.make_mesh((2, 2), names, (axis_type,) * 2, devices=jax.devices()[-4:])

@@ -2,17 +2,22 @@
 
 import os
 
+import pytest
+
 from tests.scheduler.machine import NUM_EXAMPLES, NUM_WALKS, random_walk, run_machine
 
 SCALE = 30 if os.environ.get("PAGEJAX_THOROUGH") else 1
+every_share = pytest.mark.parametrize("share", [0.2, pytest.param(SCALE, marks=pytest.mark.slow)])
 
 
-def test_state_machine():
-    run_machine(NUM_EXAMPLES * SCALE)
+@every_share
+def test_state_machine(share):
+    run_machine(int(NUM_EXAMPLES * share))
 
 
-def test_random_walks():
-    for seed in range(NUM_WALKS * SCALE):
+@every_share
+def test_random_walks(share):
+    for seed in range(int(NUM_WALKS * share)):
         try:
             random_walk(seed)
         except Exception as error:

@@ -61,7 +61,11 @@ def run_world(config, num_ranks, overlap, requests):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: f"{family[0]}ranks-{family[1]}requests")
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=() if f[:2] == (2, 3) else pytest.mark.slow) for f in FAMILIES],
+    ids=lambda family: f"{family[0]}ranks-{family[1]}requests",
+)
 def test_every_request_ends(family):
     num_ranks, max_requests, choices, pools = family
     openers = [

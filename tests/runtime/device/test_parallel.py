@@ -38,7 +38,7 @@ def check(model, data, tensor, page_size=4, **options):
     ("data", "tensor"),
     [(2, 4), *(pytest.param(*s, marks=pytest.mark.slow) for s in [(2, 1), (1, 2), (2, 2)])],
 )
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "qwen3_moe"])
 def test_layouts(models, family, data, tensor):
     check(models[family], data, tensor, enable_expert_parallel=family == "qwen3_moe" and data > 1)
 

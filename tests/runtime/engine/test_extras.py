@@ -36,7 +36,7 @@ def constrained(max_tokens=40, **constraint):
     )
 
 
-@pytest.mark.parametrize("engine", ["tight", "two_ranks"])
+@pytest.mark.parametrize("engine", ["tight", pytest.param("two_ranks", marks=pytest.mark.slow)])
 def test_every_kind_of_constraint_holds_beside_a_free_request(request, engine, dense):
     cases = [
         ({"json": SCHEMA}, r'\{"n": \d\d?, "ok": (true|false)\}'),
@@ -106,6 +106,7 @@ def test_good_drafts_earn_shorter_matches_until_misses_use_that_up():
     assert [drafter.propose([2]), drafter.propose([2])] == [[], []]
 
 
+@pytest.mark.slow
 def test_speculation_changes_no_token_and_poisons_no_page(folder, llm, dense):
     speculating = small_llm(folder, num_pages=24, num_speculative_tokens=3, data_parallel_size=NUM_RANKS)
     few = dict.fromkeys((5, 6), 30.0)  # so that the text repeats itself, though not always

@@ -82,7 +82,7 @@ def test_generate(tight, dense, stride):
     assert interrupt_each_line(lambda: generate(tight, prompts, params), check, stride) > 500 // stride
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_calls_of_a_training_loop(folder, dense, stride):
     llm = small_llm(folder, num_pages=32, skip_tokenizer_init=True)
     engine = llm.engine
