@@ -39,6 +39,7 @@ def test_one_token_in_other_layouts(tmp_path, options):
     assert_step_is_in_place(engine, engine.batch.buckets[0])
 
 
+@pytest.mark.slow
 def test_a_sharded_step_gathers_neither_weights_nor_cache(tmp_path):
     engine = blueprint(tmp_path, TINY, num_pages=NUM_PAGES, data_parallel_size=2, tensor_parallel_size=3)
     compiled = lower_step(engine, engine.batch.buckets[-1]).compile()

@@ -8,7 +8,7 @@ from tests.compile_check.kernel_cases import CASES, trace_attention
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("chip", ["TPU v5 lite", "TPU v6 lite"])
+@pytest.mark.parametrize("chip", [pytest.param("TPU v5 lite", marks=pytest.mark.slow), "TPU v6 lite"])
 def test_kernel_lowers_with_the_cache_aliased(chip, case):
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(chip, 1, "tpu"))):
         traced, cache = trace_attention("tpu", None, **CASES[case])

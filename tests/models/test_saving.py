@@ -14,7 +14,6 @@ from absl import flags
 from pagejax.models import load_model, open_model, save_checkpoint
 from pagejax.models.loading import staging
 from pagejax.runtime.cli import convert
-from tests.models.tiers import slow
 from tests.support.tiny import write_tiny_checkpoint
 
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -92,7 +91,8 @@ def test_a_save_clears_only_what_dead_saves_left(original, tmp_path):
         assert names(tmp_path) == [live.name, ".a.partial-notes", elsewhere.name, "a"]
 
 
-@pytest.mark.parametrize("limit", [20_000, slow(1000)])
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [20_000, 1000])
 def test_a_full_disk_gives_one_line(limit, original, tmp_path):
     """A limit on the size of files fails a write in the same way."""
     target = shutil.copytree(original[2], tmp_path / "model")

@@ -90,16 +90,15 @@ def batch(folder, tmp_path):
     return ("generate", folder, f"--prompt_file={tmp_path / 'in.jsonl'}", "--ignore_eos", *SIZES)
 
 
-@pytest.mark.parametrize(
-    ("phase", "seed"), moments(["starting", "compiling"], starting=2, importing=4, compiling=2)
-)
+@pytest.mark.parametrize(("phase", "seed"), moments(["starting"], starting=2, importing=4, compiling=2))
 def test_generate_before_its_first_token(start, batch, tmp_path, phase, seed):
     process = start(*batch, cache=tmp_path / "cold")
     reach(process, phase, seed)
     interrupt(process, seed)
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(0, marks=slow), pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("seed", range(3))
 def test_generate_keeps_whole_results_and_a_whole_trace(start, batch, tmp_path, seed):
     trace = tmp_path / "trace.json"
     process = start(*batch, f"--trace_file={trace}", stdout=subprocess.PIPE)

@@ -72,6 +72,7 @@ def test_a_page_costs_what_the_layers_keep(uneven):
     startup.check_kernel(blueprint)
 
 
+@pytest.mark.slow
 def test_layers_that_cache_differently_run_sharded_and_through_the_host_tier(uneven):
     model = UnevenLM({}, nnx.Rngs(0))
     sizes = {

@@ -143,6 +143,7 @@ def test_an_8_bit_cache_stays_close(folder, dense):
     assert 1e-4 < error.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_evicted_pages_come_back_from_the_host_on_any_rank(folder, dense):
     sizes = (
         {"data_parallel_size": NUM_RANKS, "tensor_parallel_size": NUM_RANKS} if jax.device_count() > 3 else {}

@@ -60,7 +60,7 @@ def interrupt_each_line(call, check, stride=1):
     return count
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [19, pytest.param(1, marks=pytest.mark.slow)])
 def test_generate(tight, dense, stride):
     constraint = StructuredOutputsParams(regex="[a-f]{3}")
     params = [

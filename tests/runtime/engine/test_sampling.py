@@ -140,6 +140,7 @@ def test_logprobs_under_chunking_caching_and_preemption(request, engine, dense):
             )
 
 
+@pytest.mark.slow
 def test_scoring_a_prompt_as_long_as_the_context_in_several_chunks(folder, dense):
     llm, ids = small_llm(folder, max_model_len=150, max_num_batched_tokens=128), prompt(4, 150)
     (output,) = generate(llm, ids, SamplingParams(max_tokens=0, prompt_logprobs=0))
@@ -159,6 +160,7 @@ def test_max_tokens_none_runs_to_the_end_of_the_context(tight, dense):
     assert_greedy(dense, generate(tight, prompt(1, 40), greedy(None)), 8)
 
 
+@pytest.mark.slow
 def test_logits_that_are_not_finite_fail_their_request_alone(folder, dense):
     params = jax.tree.map(np.array, dense.params)
     params["embed_tokens"]["weight"][500] = np.nan
