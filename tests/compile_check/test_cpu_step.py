@@ -106,9 +106,7 @@ def test_the_engine_s_decode_step_calls_both_kernels(tmp_path):
     if not build.is_enabled():
         pytest.skip("needs a C++ compiler")
     engine = blueprint(tmp_path, TINY | {"intermediate_size": 128}, num_pages=128)
-    text, num_layers = (
-        lower_step(engine, engine.batch.buckets[0]).compile().as_text(),
-        engine.shape.num_layers,
-    )
+    text = lower_step(engine, engine.batch.buckets[0]).compile().as_text()
+    num_layers = TINY["num_hidden_layers"]
     assert text.count('custom_call_target="pagejax_attention"') == num_layers
     assert text.count('custom_call_target="pagejax_linear"') == 7 * num_layers + 1
