@@ -16,6 +16,8 @@ class Card(jax.sharding.AbstractDevice):
         """XLA's GpuTargetConfigProto. What does not decide whether a program compiles is the H100's."""
         major, minor = self.compute_capability.split(".")
         extension = "ACCELERATED_FEATURES" if int(major) >= 9 else "NONE"  # the "a" of sm_90a
+        # XLA puts cuBLAS and custom calls in a command buffer only if it knows that CUDA is new enough.
+        cuda = 'driver_version: "13.0.0"  runtime_version: "13.0.0"' * (jax.__version_info__ >= (0, 11, 2))
         return f"""
             platform_name: "CUDA"
             device_description_str: "{self.device_kind}"
@@ -23,7 +25,7 @@ class Card(jax.sharding.AbstractDevice):
             dnn_version_info {{ major: 9 minor: 12 }}
             gpu_device_info {{
               cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
-              core_count: {self.num_cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
+              core_count: {self.num_cores}  fpus_per_core: 128  clock_rate_ghz: 1.98  {cuda}
               threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
               block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: {2**16 - 1}  block_dim_limit_z: {2**16 - 1}
               registers_per_block_limit: {2**16}  registers_per_core_limit: {2**16}

@@ -1,6 +1,7 @@
 """The engine's whole step, with its default options, compiled for each chip and for slices of several."""
 
 import math
+import re
 
 import pytest
 
@@ -89,6 +90,19 @@ def test_a_step_in_mosaic(tmp_path, monkeypatch, step):
     assert {name for name in kernels if name.startswith(("paged_", "grouped_"))} - {
         "paged_attention"
     } == expected
+
+
+@with_mosaic
+@pytest.mark.skipif(CARD != "h100", reason="XLA's passes are the same for every card")
+@pytest.mark.parametrize("backend", ["triton", "mosaic"])
+def test_a_step_is_one_launch_with_four_products_a_layer(tmp_path, monkeypatch, backend):
+    monkeypatch.setattr("jax._src.mesh.abstract_device_from", lambda _: CARDS[CARD])
+    config = shapes.LLAMA_8B | {"num_hidden_layers": 2}
+    engine = shapes.blueprint(tmp_path, config, H100, attention_backend=backend, fuse_weights=True)
+    compiled = shapes.lower_step(engine, engine.batch.buckets[0]).compile({"xla_dump_to": str(tmp_path)})
+    [thunks] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"(?m)^\d+: (\w+)", thunks.read_text()) == ["kCommandBuffer"]
+    assert sum("__cublas" in op.text and "/layer_1/" in op.scope for op in hlo.instructions(compiled)) == 4
 
 
 @on_v6e
