@@ -102,7 +102,8 @@ class Machine:
         if self.interpret and not (self.has_wgmma and jax.__version_info__ >= (0, 12, 2)):
             once_issued()
             results = [_by_dot(product) for product in products]
-            plgpu.commit_smem()  # `wgmma` reads in order with TMA's writes, and plain loads do not
+            if self.has_wgmma:  # which reads in order with TMA's writes, as plain loads do not
+                plgpu.commit_smem()
             return results
         if not self.has_wgmma:
             once_issued()

@@ -4,7 +4,7 @@ In its turn a consumer issues Q times one block's K, and the block before's weig
 turn over and works on the softmax, while the other's products run.
 
 docs/mosaic.md writes out the barriers' protocol, and why it neither hangs nor races. The comments P1 to P3
-and C0 to C8 are its lines. Change the two together.
+and C0 to C7 are its lines. Change the two together.
 """
 
 import functools
@@ -39,7 +39,6 @@ class Shared(NamedTuple):
     staging: Ref
     log_staging: Ref
     turn: Ref
-    mended: Ref
 
 
 def scratch(machine: Machine, tiling: Tiling, shape: Shape, dtype: np.dtype, piece: int) -> dict[str, Any]:
@@ -57,7 +56,6 @@ def scratch(machine: Machine, tiling: Tiling, shape: Shape, dtype: np.dtype, pie
         staging=staging_buffer((2, ROWS, shape.value_dim), dtype),
         log_staging=plgpu.SMEM((2, ROWS), jnp.float32),
         turn=plgpu.Barrier(num_barriers=2),
-        mended=plgpu.Barrier(),
     )
     return {"shared": shared}
 
@@ -117,7 +115,7 @@ def _consume(work: Work, shared: Shared, me: jax.Array) -> None:
         pl.when(me == 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))  # C0
         store_queries(work.load_queries(work.slab(0, me)))
         lax.fori_loop(0, num_turns, serve, jnp.int32(0))
-        pl.when(me == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))  # C8
+        pl.when(me == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))  # C7
 
 
 def _attend(work: Work, shared: Shared, me: jax.Array, slab: Slab, num_before: jax.Array) -> Softmax:
@@ -135,13 +133,13 @@ def _attend(work: Work, shared: Shared, me: jax.Array, slab: Slab, num_before: j
         plgpu.barrier_wait(values.landed.at[slot(step)])  # C3
         return Product(softmax.out, weights, values.slots.at[slot(step)])
 
-    def take_turn(*products: Product) -> list[jax.Array]:  # C6
+    def take_turn(*products: Product) -> list[jax.Array]:  # C5
         plgpu.barrier_wait(shared.turn.at[me])
         return work.machine.multiply(
             *products, once_issued=lambda: plgpu.barrier_arrive(shared.turn.at[1 - me])
         )
 
-    def free(ring: Ring, step: jax.Array | int) -> None:  # C7
+    def free(ring: Ring, step: jax.Array | int) -> None:  # C6
         plgpu.barrier_arrive(ring.freed.at[slot(step)])
 
     def fold(step: jax.Array | int, scores: jax.Array, softmax: Softmax) -> tuple[jax.Array, Softmax]:
@@ -160,15 +158,12 @@ def _attend(work: Work, shared: Shared, me: jax.Array, slab: Slab, num_before: j
     weights, softmax = lax.fori_loop(1, count, middle, fold(0, scores, empty_softmax(work.out.shape[2])))
     last = output_of(count - 1, weights, softmax)
 
-    def mend_values() -> None:  # C4
+    # The other consumer reads the block in its own last turn, which follows this one's.
+    @pl.when((me == 0) & (lax.rem(slab.tile.kv_end, work.piece) != 0))
+    def _() -> None:  # C4
         start = (first + count - 1) * size
         mend(work.machine, last.b, slab.tile.kv_start - start, slab.tile.kv_end - start)
         plgpu.commit_smem()
-        plgpu.barrier_arrive(shared.mended)
-
-    @pl.when(lax.rem(slab.tile.kv_end, work.piece) != 0)
-    def _() -> None:
-        lax.cond(me == 0, mend_values, lambda: plgpu.barrier_wait(shared.mended))  # C5
 
     [out] = take_turn(last)
     free(values, count - 1)

@@ -13,7 +13,7 @@ from pagejax.pallas_kernels.matmul.grouped import xla
 def grouped_matmul(
     x: jax.Array,  # [rows, in], sorted by group
     weights: jax.Array,  # [groups, in, out]: with [out, in] a TPU would transpose them all in every step
-    group_sizes: jax.Array,  # int32 [groups]
+    group_sizes: jax.Array,  # int32 [groups], summing to `rows` at most
     platform: str | None,
     *,
     interpret: object = False,
