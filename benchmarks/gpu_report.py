@@ -27,17 +27,17 @@ ROOT = Path(__file__).resolve().parent.parent
 # Name: time limit in seconds. A part is `run(context: Context) -> dict` in benchmarks/device/<name>.py.
 PARTS = {
     "kernel_tests": 150,
-    "ceilings": 40,
-    "sweep": 150,
-    "attention": 150,
-    "engine": 240,
-    "small_model": 90,
-    "experts": 240,
-    "throughput": 300,
-    "engine_peer": 300,
     "mosaic.tests": 300,
+    "ceilings": 40,
+    "engine": 240,
     "mosaic.sweep": 360,
     "mosaic.race": 360,
+    "small_model": 90,
+    "experts": 240,
+    "sweep": 150,
+    "attention": 150,
+    "throughput": 300,
+    "engine_peer": 300,
 }
 
 
