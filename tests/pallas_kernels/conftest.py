@@ -1,11 +1,1 @@
-import jax
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    """Compiling is most of a small batch's time. This skips LLVM's passes, and none of XLA's own."""
-    skip_passes = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
-    jax.config.update("jax_disable_most_optimizations", skip_passes)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+from tests.support.compiling import _compile_quickly  # noqa: F401 (a fixture)

@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from pagejax.models import load_model
+from tests.support.compiling import _compile_quickly  # noqa: F401 (a fixture)
 from tests.support.engines import small_llm
 from tests.support.servers import checkpoint, client, server, start_server  # noqa: F401 (fixtures)
 from tests.support.tiny import write_tiny_checkpoint
@@ -12,15 +13,6 @@ def _subprocesses_compile_quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         yield
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    """Compiling is most of a tiny model's time. This skips LLVM's passes, and none of XLA's own."""
-    skip_passes = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
-    jax.config.update("jax_disable_most_optimizations", skip_passes)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")
