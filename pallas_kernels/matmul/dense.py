@@ -9,6 +9,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pagejax.pallas_kernels.cpu import calls as cpu
+from pagejax.pallas_kernels.matmul.quantized.api import quantized_matmul
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
 _FEW_TOKENS = 64
 _MAX_PARTS = 8
@@ -16,7 +18,7 @@ _MAX_PARTS = 8
 
 def dense_matmul(
     x: jax.Array,  # [tokens, in]
-    weight: jax.Array,  # [out, in]
+    weight: Weight,  # [out, in]
     platform: str | None,
     *,
     token_shards: int = 1,
@@ -24,6 +26,9 @@ def dense_matmul(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """[tokens, out], in `dtype` if there is one. With no platform it suits any device and sharding."""
+    if isinstance(weight, QuantizedWeight):
+        is_whole = token_shards == weight_shards == 1
+        return quantized_matmul(x, weight, platform if is_whole else None, dtype=dtype)
     if platform == "cpu":
         if token_shards == weight_shards == 1 and cpu.serves_linear(x, weight):
             return cpu.linear(x, weight).astype(dtype or jnp.result_type(x, weight))

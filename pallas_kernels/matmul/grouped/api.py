@@ -8,11 +8,13 @@ from jax import lax
 
 from pagejax.pallas_kernels.gpu import DIALECTS, attention_backend, preferred_dialect, why_unusable
 from pagejax.pallas_kernels.matmul.grouped import xla
+from pagejax.pallas_kernels.matmul.quantized import api as quantized
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
 
 def grouped_matmul(
     x: jax.Array,  # [rows, in], sorted by group
-    weights: jax.Array,  # [groups, in, out]: with [out, in] a TPU would transpose them all in every step
+    weights: Weight,  # [groups, in, out]: with [out, in] a TPU would transpose them all in every step
     group_sizes: jax.Array,  # int32 [groups], summing to `rows` at most
     platform: str | None,
     *,
@@ -23,6 +25,8 @@ def grouped_matmul(
     On a GPU it is written in the dialect of `gpu.attention_backend`, or else in the one that "auto" means.
     What the Mosaic kernel does not serve goes to Triton, or where JAX has none to XLA's loop.
     """
+    if isinstance(weights, QuantizedWeight):
+        return quantized.quantized_matmul(x, weights, platform, group_sizes, interpret=interpret)
     match platform:
         case "tpu":
             return lax.ragged_dot(x, weights, group_sizes)

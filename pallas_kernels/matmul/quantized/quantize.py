@@ -1,0 +1,124 @@
+"""From a float weight to a quantised one, by rounding to the nearest value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pagejax.pallas_kernels.matmul.quantized.weight import (
+    STORED_AS,
+    Kind,
+    QuantizedWeight,
+    num_groups,
+    pack,
+    spread,
+)
+
+SCHEMES: tuple[Kind, ...] = ("fp8", "int8", "int4")
+
+_RANGE = {"fp8": (-448, 448), "int8": (-127, 127), "int4": (-8, 7), "fp4": (-6, 6)}
+_FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def abstract_weight(
+    shape: tuple[int, ...],  # of the float weight
+    kind: Kind,
+    group_shape: tuple[int, int],
+    scale_dtype: DTypeLike,
+    *,
+    zero_points: bool = False,
+    order: bool = False,
+    input_scale: bool = False,
+    **static: Any,
+) -> QuantizedWeight:
+    """A QuantizedWeight of ShapeDtypeStructs."""
+    *experts, size_out, size_in = shape if len(shape) == 2 else (shape[0], shape[2], shape[1])
+    groups = num_groups((*experts, size_out, size_in), group_shape)
+    struct: Any = jax.ShapeDtypeStruct
+    return QuantizedWeight(
+        values=struct((*experts, size_out, size_in // 2 if "4" in kind else size_in), STORED_AS[kind]),
+        scales=struct(groups, scale_dtype),
+        zero_points=struct(groups, jnp.int8) if zero_points else None,
+        order=struct((*experts, size_in), jnp.int32) if order else None,
+        input_scale=struct(tuple(experts), jnp.float32) if input_scale else None,
+        kind=kind,
+        group_shape=group_shape,
+        **static,
+    )
+
+
+def form_of(scheme: str, shape: tuple[int, ...]) -> QuantizedWeight:
+    """What a scheme makes of a float weight of this shape."""
+    size_in = shape[1]
+    match scheme:
+        case "fp8":
+            return abstract_weight(shape, "fp8", (1, size_in), jnp.float32, activations="fp8")
+        case "int8":
+            return abstract_weight(shape, "int8", (1, size_in), jnp.float32)
+        case "int4":
+            if size_in % 2:
+                raise ValueError(f"int4 packs inputs in pairs, so it cannot hold a weight with {size_in}.")
+            return abstract_weight(shape, "int4", (1, 32 if size_in % 128 else 128), jnp.bfloat16)
+    raise ValueError(f"A scheme is one of {', '.join(SCHEMES)}, not {scheme!r}.")
+
+
+def quantize(weight: jax.Array, scheme: str | QuantizedWeight) -> QuantizedWeight:
+    """Rounds [out, in] or [experts, in, out] by one of `SCHEMES`, or to the form of another weight.
+
+    An order or a static input scale is the fruit of calibration, so it is taken over from that weight.
+    """
+    form = form_of(scheme, weight.shape) if isinstance(scheme, str) else scheme
+    floats = jnp.asarray(weight, jnp.float32)
+    floats = floats.mT if floats.ndim == 3 else floats
+    if form.order is not None:
+        floats = jnp.take_along_axis(floats, form.order[..., None, :], axis=-1)
+    scales, zero_points = _fit(_by_group(floats, form.group_shape), form)
+    offsets = 0 if zero_points is None else spread(zero_points, form.group_shape, floats.shape)
+    scaled = floats / spread(_nonzero(scales), form.group_shape, floats.shape) + offsets
+    return form.replace(
+        values=_encode(scaled, form.kind),
+        scales=scales,
+        zero_points=None if zero_points is None else zero_points.astype(jnp.int8),
+        dtype=jnp.dtype(weight.dtype) if isinstance(scheme, str) else form.dtype,
+    )
+
+
+def _by_group(floats: jax.Array, group_shape: tuple[int, int]) -> jax.Array:
+    """[..., groups of out, groups of in, elements]. Zeros fill the short groups, and change no scale."""
+    *experts, height, width = num_groups(floats.shape, group_shape)
+    rows, columns = (min(group, size) for group, size in zip(group_shape, floats.shape[-2:], strict=True))
+    padding = (0, height * rows - floats.shape[-2]), (0, width * columns - floats.shape[-1])
+    blocks = jnp.pad(floats, [*((0, 0) for _ in experts), *padding])
+    blocks = blocks.reshape(*experts, height, rows, width, columns)
+    return blocks.swapaxes(-2, -3).reshape(*experts, height, width, -1)
+
+
+def _fit(groups: jax.Array, form: QuantizedWeight) -> tuple[jax.Array, jax.Array | None]:
+    """The scales as they are stored, and the zero points."""
+    least, most = _RANGE[form.kind]
+    low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
+    if form.zero_points is not None:
+        scales = ((high - low) / (most - least)).astype(form.scales.dtype)
+        return scales, jnp.clip(jnp.round(least - low / _nonzero(scales)), least, most)
+    if form.kind == "int4":  # the element of the largest size gets the -8, whatever its sign
+        return (jnp.where(high > -low, high, low) / least).astype(form.scales.dtype), None
+    scales = jnp.maximum(high, -low) / most
+    if form.scales.dtype == jnp.float8_e8m0fnu:
+        scales = jnp.ldexp(1.0, jnp.ceil(jnp.log2(jnp.maximum(scales, 2.0**-126))).astype(jnp.int32))
+    return scales.astype(form.scales.dtype), None
+
+
+def _nonzero(scales: jax.Array) -> jax.Array:
+    scales = scales.astype(jnp.float32)
+    return jnp.where(scales == 0, 1, scales)
+
+
+def _encode(scaled: jax.Array, kind: Kind) -> jax.Array:
+    scaled = jnp.clip(scaled, *_RANGE[kind])
+    if kind == "fp8":
+        return scaled.astype(STORED_AS[kind])
+    if kind == "fp4":
+        return jnp.asarray(pack(sum(abs(scaled) > edge for edge in _FP4_MIDPOINTS) + 8 * (scaled < 0)))
+    codes = jnp.round(scaled).astype(jnp.int8)
+    return jnp.asarray(pack(codes)) if kind == "int4" else codes
