@@ -1,9 +1,11 @@
 """Hugging Face's weights: one safetensors file, or shards and their index."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -16,6 +18,10 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ENTRY_FILES = (SINGLE_FILE, INDEX_FILE)
 _LOADED_AS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_NUMPY_DTYPES = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1"},
+    **{"BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu},
+}
 
 
 def safetensors_loader(folder: Path, tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> Loader:
@@ -95,32 +101,42 @@ def _open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
             f"The weights file {path} is missing. Download it again, or use load_format='dummy' for "
             "random weights. Only safetensors are read; transformers can save a .bin model as such."
         )
-    tensors = {}
     try:
-        with safe_open(path, "numpy") as file:
-            version = _version(path)
-            for name in filter(is_used, file.offset_keys()):
-                header = file.get_slice(name)
-                dtype = header.get_dtype()
-                read = partial(_read, path, version, name, dtype)
-                tensors[name] = StoredTensor(tuple(header.get_shape()), dtype, read)
+        # The library checks the header, but its NumPy reader knows no 8-bit floats.
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            version, names = _version(path), checked.offset_keys()
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
     except (SafetensorError, OSError) as error:
         raise ValueError(
             f"The weights file {path} is truncated or damaged ({error}). Delete it and download it again, "
             "or in a git clone run `git lfs pull`."
         ) from None
+    tensors = {}
+    for name in filter(is_used, names):
+        shape, dtype = tuple(header[name]["shape"]), header[name]["dtype"]
+        read = partial(_read, path, version, name, shape, dtype, start + header[name]["data_offsets"][0])
+        tensors[name] = StoredTensor(shape, dtype, read)
     return tensors
 
 
-def _read(path: Path, version: tuple[int, int], name: str, dtype: str, index: Index) -> np.ndarray:
-    if dtype not in _LOADED_AS:
+def _read(
+    path: Path,
+    version: tuple[int, int],
+    name: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    offset: int,
+    index: Index,
+) -> np.ndarray:
+    if dtype not in _NUMPY_DTYPES:
         raise _quantised(path, name, dtype)
-    # Opened for each read: a file that stayed mapped would keep a second copy of the weights resident.
+    # Mapped for each read: a file that stayed mapped would keep a second copy of the weights resident.
     try:
-        with safe_open(path, "numpy") as file:
-            if _version(path) == version:  # or the weights would be a mix of two saves
-                return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
-    except (SafetensorError, OSError) as error:
+        mapped = np.memmap(path, np.dtype(_NUMPY_DTYPES[dtype]), "r", offset, shape)
+        if _version(path) == version:  # or the weights would be a mix of two saves
+            return np.array(mapped[index])
+    except (ValueError, OSError) as error:
         raise ValueError(f"Cannot read {name} from {path} any more: {error}") from None
     raise ValueError(f"{path} has changed since the model was opened. Open it again.")
 

@@ -29,15 +29,29 @@ class StoredTensor:
 
         return StoredTensor((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, read)
 
+    def take(self, indices: Sequence[int] | np.ndarray, axis: int) -> "StoredTensor":
+        """These positions along an axis. A read covers the span of those that it needs."""
+        positions = np.asarray(indices)
+
+        def read(index: Index) -> np.ndarray:
+            wanted = positions[index[axis]]
+            span = slice(int(wanted.min()), int(wanted.max()) + 1)
+            values = self.read((*index[:axis], span, *index[axis + 1 :]))
+            return values if (np.diff(wanted) == 1).all() else values.take(wanted - span.start, axis)
+
+        return StoredTensor((*self.shape[:axis], len(positions), *self.shape[axis + 1 :]), self.dtype, read)
+
     def part(self, number: int, parts: int, axis: int) -> "StoredTensor":
         """One of several equal parts along an axis."""
         size = self.shape[axis] // parts
+        return self.take(range(number * size, (number + 1) * size), axis)
 
-        def read(index: Index) -> np.ndarray:
-            shifted = slice(index[axis].start + number * size, index[axis].stop + number * size)
-            return self.read((*index[:axis], shifted, *index[axis + 1 :]))
+    def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
+        """Any read reads all of it, so this is for small tensors."""
+        return StoredTensor(shape, self.dtype, lambda index: self.whole().reshape(shape)[index])
 
-        return StoredTensor((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.dtype, read)
+    def whole(self) -> np.ndarray:
+        return self.read(tuple(slice(0, size) for size in self.shape))
 
     @staticmethod
     def stack(tensors: Sequence["StoredTensor"]) -> "StoredTensor":
