@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,12 @@ class ModelShape:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians per position: [head_dim / 2]
-    magnitude: float = 1.0  # multiplies the rotated vector
+    frequencies: tuple[float, ...]  # radians per position, one for each pair; the rest of a head stays still
+    magnitude: float = 1.0  # multiplies the rotated part
+    query_growth: tuple[float, int] | None = (
+        None  # (b, n): queries are scaled by 1 + b log(1 + position // n)
+    )
+    short: tuple[int, tuple[float, ...]] | None = None  # LongRoPE: a context, and the frequencies up to it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,11 @@ class Experts:
     per_token: int
     width: int
     normalize: bool  # the chosen experts' weights sum to 1
+    router: Callable[..., Any] | None = None  # builds a `Router` from (config, experts); by default a softmax
+    weights: Callable[..., Any] | None = None  # builds other `ExpertWeights` than gated MLPs with no bias
+    bias: bool = False  # of the router
+    shared_width: int = 0  # of an MLP that every token passes too
+    shared_gate: bool = False  # a learned sigmoid weighs that MLP
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +58,8 @@ class LayerConfig:
     scale: float | None = None
     sliding_window: int | None = None
     experts: Experts | None = None
+    mixer: Callable[..., Any] | None = None  # builds a `Mixer` from (config, options, fuse); or `Attention`
+    block: Callable[..., Any] | None = None  # builds a subclass of `Block`, from the same arguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +80,8 @@ class DecoderConfig:
     layer_norm: bool = False  # LayerNorm with a bias, rather than RMSNorm
     norm_offset: float = 0.0  # added to a norm's weight
     qk_norm: bool = False
-    output_norms: bool = False  # the outputs of attention and MLP are normalised too
+    input_norms: bool = True  # the inputs of attention and MLP are normalised
+    output_norms: bool = False  # the outputs of attention and MLP are normalised
     gated_mlp: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
@@ -78,25 +90,6 @@ class DecoderConfig:
     embedding_scale: float | None = None
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
-
-    @property
-    def shape(self) -> ModelShape:
-        widths = [self.hidden_size, (self.num_heads + 2 * self.num_kv_heads) * self.head_dim]
-        for layer in self.layers:
-            if experts := layer.experts:
-                widths.append(experts.per_token * max(experts.width, self.hidden_size))
-            else:
-                widths.append(self.mlp_width)
-        return ModelShape(
-            num_layers=len(self.layers),
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
-            head_dim=self.head_dim,
-            hidden_size=self.hidden_size,
-            vocab_size=self.vocab_size,
-            max_model_len=self.max_model_len,
-            activation_width=max(widths),
-        )
 
 
 class Fields:

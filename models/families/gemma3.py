@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from pagejax.models.config import DecoderConfig, Fields
 from pagejax.models.families.gemma2 import GEMMA2, gemma_decoder
-from pagejax.models.families.shared import LAYER_TYPES, Family
+from pagejax.models.families.shared import LAYER_TYPES, Family, text_fields
 from pagejax.models.layers.rope import read_rope
 
 
 def describe(fields: Fields) -> DecoderConfig:
-    fields = _text_fields(fields).with_defaults(
+    fields = text_fields(fields, tied=True).with_defaults(
         vocab_size=262208,
         max_position_embeddings=131072,
         rope_theta=1e6,
@@ -33,14 +33,6 @@ def describe(fields: Fields) -> DecoderConfig:
     local_rope, _ = read_rope(local, config.head_dim, config.max_model_len)
     layers = [replace(layer, rope=local_rope) if layer.sliding_window else layer for layer in config.layers]
     return replace(config, layers=tuple(layers), qk_norm=True)
-
-
-def _text_fields(fields: Fields) -> Fields:
-    """Beside a vision tower they are nested, and either level may untie the head."""
-    if not (nested := fields.section("text_config")):
-        return fields
-    is_tied = fields.with_defaults(tie_word_embeddings=True).flag("tie_word_embeddings")
-    return Fields(nested) if is_tied else Fields(nested).with_values(tie_word_embeddings=False)
 
 
 GEMMA3 = Family(

@@ -26,8 +26,21 @@ class Family:
     tensor_names: TensorNames
 
 
-def rotary_decoder(fields: Fields, activation_field: str = "hidden_act") -> DecoderConfig:
-    """A Llama-shaped decoder with full attention in every layer."""
+def text_fields(fields: Fields, *, tied: bool) -> Fields:
+    """Beside a vision tower they are nested, and either level may overrule the default `tied` head."""
+    if not (nested := fields.section("text_config")):
+        return fields
+    outer = fields.with_defaults(tie_word_embeddings=tied).flag("tie_word_embeddings")
+    return Fields(nested) if outer == tied else Fields(nested).with_values(tie_word_embeddings=outer)
+
+
+def rotary_decoder(
+    fields: Fields, activation_field: str = "hidden_act", *, partial_rope: float | None = None
+) -> DecoderConfig:
+    """A Llama-shaped decoder with full attention in every layer.
+
+    `partial_rope` is the default `partial_rotary_factor` of a family that applies that field.
+    """
     fields = fields.with_defaults(
         hidden_size=4096,
         num_hidden_layers=32,
@@ -36,7 +49,11 @@ def rotary_decoder(fields: Fields, activation_field: str = "hidden_act") -> Deco
         rms_norm_eps=1e-6,
         rope_theta=1e4,
     )
-    fields.require("partial_rotary_factor", 1.0)
+    parameters = rope_parameters(fields)
+    if partial_rope is None:
+        fields.require("partial_rotary_factor", 1.0)
+    else:
+        parameters.setdefault("partial_rotary_factor", fields.get("partial_rotary_factor") or partial_rope)
     fields.require("rope_interleaved", False)
     fields.require("use_bidirectional_attention", False)
     fields.require("is_causal", True)
@@ -54,7 +71,7 @@ def rotary_decoder(fields: Fields, activation_field: str = "hidden_act") -> Deco
         name = "head_dim" if fields.get("head_dim") else "hidden_size"
         raise fields.invalid(name, f"heads of at most {MAX_HEAD_DIM} elements")
     rope, max_model_len = read_rope(
-        _rope_parameters(fields), head_dim, fields.size("max_position_embeddings")
+        parameters, head_dim, fields.size("max_position_embeddings"), partial=partial_rope is not None
     )
     if chunks := fields.section("dual_chunk_attention_config"):  # within one chunk, it is plain attention
         max_model_len = min(max_model_len, Fields(chunks).size("chunk_size"))
@@ -75,7 +92,7 @@ def rotary_decoder(fields: Fields, activation_field: str = "hidden_act") -> Deco
     )
 
 
-def _rope_parameters(fields: Fields) -> dict[str, Any]:
+def rope_parameters(fields: Fields) -> dict[str, Any]:
     """One dictionary from either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
     parameters = {"rope_theta": fields.get("rope_theta"), **fields.section("rope_parameters")}
     if scaling := fields.section("rope_scaling"):
@@ -133,6 +150,8 @@ def with_experts(config: DecoderConfig, experts: Experts, is_sparse: Callable[[i
     return replace(config, layers=tuple(layers))
 
 
-def expert_tensor_names(renames: Mapping[str, str]) -> TensorNames:
+def expert_tensor_names(renames: Mapping[str, str], **more: Any) -> TensorNames:
     """Checkpoints hold an expert's matrices as [out, in], and the decoder as [in, out]."""
-    return TensorNames(renames={**LLAMA_RENAMES, "gate": "router", **renames}, transposed=r"\.experts\.")
+    return TensorNames(
+        renames={**LLAMA_RENAMES, "gate": "router", **renames}, transposed=r"\.experts\.", **more
+    )

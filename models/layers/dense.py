@@ -103,9 +103,14 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
+def normed(norm: Norm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
+
+
 class MLP(nnx.Module):
-    def __init__(self, config: DecoderConfig, fuse: bool) -> None:
-        hidden, width, bias = config.hidden_size, config.mlp_width, config.mlp_bias
+    def __init__(self, config: DecoderConfig, fuse: bool, width: int | None = None) -> None:
+        self.width = width = width or config.mlp_width
+        hidden, bias = config.hidden_size, config.mlp_bias
         self.is_fused = fuse and config.gated_mlp
         if self.is_fused:
             self.gate_up_proj = FusedLinear((width, width), hidden, "mlp", bias=bias)

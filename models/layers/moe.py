@@ -1,99 +1,128 @@
 """A mixture of experts that drops no token."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from pagejax.models.config import DecoderConfig, Experts
-from pagejax.models.layers.dense import ACTIVATIONS, Linear, linear, param
+from pagejax.models.layers.dense import ACTIVATIONS, MLP, Embedding, linear, param
+from pagejax.models.layers.routers import Router
 from pagejax.models.sharding import MeshLayout
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 
 _UP_AXES, _DOWN_AXES = ("experts", None, "expert_mlp"), ("experts", "expert_mlp", None)
 
+Multiply = Callable[[jax.Array, jax.Array], jax.Array]  # each row by its own expert's matrix
+
 
 class ExpertWeights(nnx.Module):
     """All experts' matrices, each [experts, in, out]."""
 
-    def __init__(self, hidden_size: int, experts: Experts, fuse: bool) -> None:
-        self.is_fused = fuse
+    def __init__(self, config: DecoderConfig, experts: Experts, fuse: bool) -> None:
+        hidden, self.activation, self.is_fused = config.hidden_size, config.activation, fuse
         if fuse:
-            self.gate_up_proj = param((experts.count, hidden_size, 2 * experts.width), _UP_AXES)
+            self.gate_up_proj = param((experts.count, hidden, 2 * experts.width), _UP_AXES)
         else:
-            self.gate_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
-            self.up_proj = param((experts.count, hidden_size, experts.width), _UP_AXES)
-        self.down_proj = param((experts.count, experts.width, hidden_size), _DOWN_AXES)
+            self.gate_proj = param((experts.count, hidden, experts.width), _UP_AXES)
+            self.up_proj = param((experts.count, hidden, experts.width), _UP_AXES)
+        self.down_proj = param((experts.count, experts.width, hidden), _DOWN_AXES)
 
-    @property
-    def gate_and_up(self) -> list[jax.Array]:
-        return [self.gate_up_proj[...]] if self.is_fused else [self.gate_proj[...], self.up_proj[...]]
+    def __call__(
+        self, rows: jax.Array, experts: jax.Array, multiply: Multiply, layout: MeshLayout
+    ) -> jax.Array:
+        """This shard's part of [rows, hidden]. `experts` names each row's."""
+        gate, up = self.gate_and_up(rows, multiply)
+        return multiply(ACTIVATIONS[self.activation](gate) * up, self.down_proj.get_value())
+
+    def gate_and_up(self, rows: jax.Array, multiply: Multiply) -> list[jax.Array]:
+        if self.is_fused:
+            return jnp.split(multiply(rows, self.gate_up_proj.get_value()), 2, axis=1)
+        return [multiply(rows, each.get_value()) for each in (self.gate_proj, self.up_proj)]
 
 
 class MixtureOfExperts(nnx.Module):
     def __init__(self, config: DecoderConfig, experts: Experts, fuse: bool) -> None:
-        self.router = Linear((experts.count, config.hidden_size), (None, None))
-        self.experts = ExpertWeights(config.hidden_size, experts, fuse)
-        self.per_token, self.normalize = experts.per_token, experts.normalize
-        self.activation = config.activation
+        self.router: Router = (experts.router or Router)(config, experts)
+        self.experts: ExpertWeights = (experts.weights or ExpertWeights)(config, experts, fuse)
+        self.shared_experts = MLP(config, fuse, experts.shared_width) if experts.shared_width else None
+        self.shared_gate = Embedding((1, config.hidden_size), None) if experts.shared_gate else None
+        self.count = experts.count
+        self.width = max(experts.per_token * max(experts.width, config.hidden_size), experts.shared_width)
 
-    def __call__(self, x: jax.Array, layout: MeshLayout, is_live: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,  # [tokens, hidden]
+        layout: MeshLayout,
+        is_live: jax.Array | None = None,
+        routed_by: jax.Array | None = None,  # what the router sees, if not `x`
+    ) -> jax.Array:
         """A token that is not live chooses no expert: at batch 1, padding would double what a step reads."""
         is_live = jnp.ones(len(x), bool) if is_live is None else is_live
-        weights = self.experts.gate_and_up, self.experts.down_proj[...]
-        if layout.mesh is None:
-            return self._mix(x, *self._route(x, is_live, self.router.weight[...], layout), *weights, layout)
-        expert_axes = layout.mesh_axes("experts")
+        y = self._routed(x, routed_by, is_live, layout)
+        if self.shared_experts is None:
+            return y
+        shared = self.shared_experts(x, layout)
+        if self.shared_gate is not None:
+            shared *= jax.nn.sigmoid(linear(x, self.shared_gate.weight[...], layout))
+        return y + shared
+
+    def _routed(
+        self, x: jax.Array, routed_by: jax.Array | None, is_live: jax.Array, layout: MeshLayout
+    ) -> jax.Array:
+        expert_axes, count = layout.mesh_axes("experts"), self.count // layout.num_shards("experts")
 
         def on_shard(
-            x: jax.Array, is_live: jax.Array, router: jax.Array, gate_and_up: list[jax.Array], down: jax.Array
+            x: jax.Array,
+            routed_by: jax.Array | None,
+            is_live: jax.Array,
+            router: Router,
+            experts: ExpertWeights,
         ) -> jax.Array:
-            chosen, shares = self._route(x, is_live, router, layout)
+            chosen, shares = router(x if routed_by is None else routed_by, layout)
+            chosen = jnp.where(is_live[:, None], chosen, -1)
             if expert_axes:  # each device shows every rank's tokens to its own experts
                 x, chosen, shares = lax.all_gather((x, chosen, shares), "data", tiled=True)
-                chosen -= lax.axis_index(expert_axes) * len(down)
-            y = self._mix(x, chosen, shares, gate_and_up, down, layout)
+                chosen -= lax.axis_index(expert_axes) * count
+            y = _mix(x, chosen, shares, experts, count, layout)
             if expert_axes:
                 y = lax.psum_scatter(y, "data", tiled=True)
-            return jnp.asarray(lax.psum(y, "tensor"))
+            return y if layout.mesh is None else jnp.asarray(lax.psum(y, "tensor"))
 
-        tokens, up, down = layout.spec("tokens", None), layout.spec(*_UP_AXES), layout.spec(*_DOWN_AXES)
-        in_specs = (tokens, layout.spec("tokens"), layout.spec(None, None), up, down)
-        sharded = jax.shard_map(
+        arguments = (x, routed_by, is_live, self.router, self.experts)
+        if layout.mesh is None:
+            return on_shard(*arguments)
+        tokens = layout.spec("tokens", None)
+        in_specs = (tokens, tokens, layout.spec("tokens"), layout.spec(), _specs(self.experts, layout))
+        return jax.shard_map(
             on_shard, mesh=layout.mesh, in_specs=in_specs, out_specs=tokens, check_vma=False
-        )
-        return sharded(x, is_live, self.router.weight[...], *weights)
+        )(*arguments)
 
-    def _route(
-        self, x: jax.Array, is_live: jax.Array, router: jax.Array, layout: MeshLayout
-    ) -> tuple[jax.Array, jax.Array]:
-        """Each token's experts and their shares of its output, both [tokens, per_token]."""
-        shares, chosen = lax.top_k(jax.nn.softmax(linear(x, router, layout, jnp.float32)), self.per_token)
-        chosen = jnp.where(is_live[:, None], chosen, -1)
-        return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.normalize else shares
 
-    def _mix(
-        self,
-        x: jax.Array,
-        chosen: jax.Array,
-        shares: jax.Array,
-        gate_and_up: list[jax.Array],
-        down: jax.Array,
-        layout: MeshLayout,
-    ) -> jax.Array:
-        """What these experts add to each token. A choice outside their range is another device's work."""
-        is_here = (chosen >= 0) & (chosen < len(down))
-        groups = jnp.where(is_here, chosen, len(down)).ravel()
-        order = jnp.argsort(groups)
-        sizes = (groups == jnp.arange(len(down))[:, None]).sum(axis=1, dtype=jnp.int32)
+def _specs(experts: ExpertWeights, layout: MeshLayout) -> ExpertWeights:
+    """The same tree with the PartitionSpec of each weight."""
+    return jax.tree.map(
+        lambda weight: layout.spec(*weight.get_metadata()["logical_axes"]),
+        experts,
+        is_leaf=lambda node: isinstance(node, nnx.Variable),
+    )
 
-        def multiply(rows: jax.Array, weights: jax.Array) -> jax.Array:
-            return grouped_matmul(rows, weights, sizes, layout.platform)
 
-        rows = x[order // self.per_token]
-        products = [multiply(rows, weights) for weights in gate_and_up]
-        gate, up = products if len(products) == 2 else jnp.split(products[0], 2, axis=1)
-        rows = multiply(ACTIVATIONS[self.activation](gate) * up, down)
-        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-        outputs = jnp.where(is_here[..., None], rows[place.reshape(chosen.shape)], 0)
-        return (outputs * shares[..., None]).sum(axis=1).astype(x.dtype)
+def _mix(
+    x: jax.Array, chosen: jax.Array, shares: jax.Array, experts: ExpertWeights, count: int, layout: MeshLayout
+) -> jax.Array:
+    """What these `count` experts add to each token. A choice outside their range is another device's work."""
+    is_here = (chosen >= 0) & (chosen < count)
+    groups = jnp.where(is_here, chosen, count).ravel()
+    order = jnp.argsort(groups)
+    sizes = (groups == jnp.arange(count)[:, None]).sum(axis=1, dtype=jnp.int32)
+
+    def multiply(rows: jax.Array, weights: jax.Array) -> jax.Array:
+        return grouped_matmul(rows, weights, sizes, layout.platform)
+
+    rows = experts(x[order // chosen.shape[1]], jnp.minimum(groups[order], count - 1), multiply, layout)
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    outputs = jnp.where(is_here[..., None], rows[place.reshape(chosen.shape)], 0)
+    return (outputs * shares[..., None]).sum(axis=1).astype(x.dtype)

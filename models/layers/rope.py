@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,12 @@ import numpy as np
 
 from pagejax.models.config import Fields, Rope
 
-Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, each float32 [tokens, 1, head_dim / 2]
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # float32 [tokens, 1, pairs]
+    sin: jax.Array
+    query_scale: jax.Array | None = None  # float32 [tokens, 1, 1]
+
 
 _COMMON_FIELDS = {
     *("rope_type", "type", "rope_theta", "original_max_position_embeddings"),
@@ -20,6 +25,7 @@ _COMMON_FIELDS = {
 _FIELDS_OF_TYPE = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
@@ -32,16 +38,28 @@ _REFUSED_FIELDS = {
 _logger = logging.getLogger(__name__)
 
 
-def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
-    """The frequencies that `rope_parameters` (or `rope_scaling`) describe, and the context they cover."""
+def read_rope(
+    parameters: Mapping[str, Any], head_dim: int, max_positions: int, *, partial: bool = False
+) -> tuple[Rope, int]:
+    """The frequencies that `rope_parameters` (or `rope_scaling`) describe, and the context they cover.
+
+    `partial` is for the families in which transformers applies `partial_rotary_factor`.
+    """
     if refused := sorted(parameters.keys() & _REFUSED_FIELDS):
         raise ValueError(f"In config.json, the rope setting {refused[0]} is not supported.")
-    if head_dim % 2:
-        raise ValueError(f"In config.json, head_dim is {head_dim}, but rotary embeddings need an even one.")
     fields = Fields(parameters).with_defaults(
         rope_type=parameters.get("type", "default"), original_max_position_embeddings=max_positions
     )
-    fields.require("partial_rotary_factor", 1.0)
+    if not partial and fields.get("rope_type") != "proportional":
+        fields.require("partial_rotary_factor", 1.0)
+    if (share := fields.optional_number("partial_rotary_factor") or 1.0) > 1:
+        raise fields.invalid("partial_rotary_factor", "at most 1")
+    if fields.get("rope_type") != "proportional":
+        head_dim = int(head_dim * share)
+    if head_dim % 2 or not head_dim:
+        raise ValueError(
+            f"In config.json, head_dim leaves {head_dim} elements to rotate, but they must make whole pairs."
+        )
     frequencies = fields.number("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
     original = fields.size("original_max_position_embeddings")
     magnitude = 1.0
@@ -51,6 +69,9 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
         case "linear":
             factor, stretched = fields.number("factor"), np.ones_like(frequencies)
             max_positions = max(max_positions, int(original * factor))
+        case "proportional":  # the slowest pairs stay still
+            factor, stretched = fields.optional_number("factor") or 1.0, np.ones_like(frequencies)
+            frequencies[int(share * head_dim // 2) :] = 0
         case "llama3":
             low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
             turns = original * frequencies / (2 * math.pi)
@@ -60,7 +81,7 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
             stretched, magnitude = _yarn_ramp(fields, head_dim, original), _yarn_magnitude(fields, factor)
             max_positions = max(max_positions, int(original * factor))
         case _:
-            raise fields.invalid("rope_type", "one of default, linear, llama3 and yarn")
+            raise fields.invalid("rope_type", f"one of {', '.join(_FIELDS_OF_TYPE)}")
     for name in sorted(parameters.keys() - {*_COMMON_FIELDS, *_FIELDS_OF_TYPE[fields.get("rope_type")]}):
         _logger.warning("In config.json, the rope setting %r has no effect, as in transformers.", name)
     frequencies *= stretched / factor + (1 - stretched)
@@ -103,11 +124,24 @@ def rotation_at(positions: jax.Array, rope: Rope, platform: str | None) -> Rotat
     if platform == "cpu":  # jax 0.10 drops barriers before it fuses for a CPU, but never fuses a product
         both = jnp.matmul(both, np.eye(both.shape[1], dtype=np.float32), precision="highest")
     cos, sin = jnp.split(jax.lax.optimization_barrier(both)[:, None], 2, axis=-1)
-    return cos, sin
+    if rope.query_growth is None:
+        return Rotation(cos, sin)
+    rate, period = rope.query_growth
+    return Rotation(cos, sin, 1 + rate * jnp.log1p((positions // period).astype(jnp.float32))[:, None, None])
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Rotates [tokens, heads, head_dim], pairing each element of the first half with one of the second."""
-    cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    """Rotates the start of [tokens, heads, head_dim], pairing each element of its first half with one of
+    its second.
+    """
+    cos, sin, pairs = rotation.cos, rotation.sin, rotation.cos.shape[-1]
+    sizes = [size for size in (pairs, pairs, x.shape[-1] - 2 * pairs) if size]
+    first, second, *still = jax.lax.split(x.astype(jnp.float32), sizes, axis=x.ndim - 1)
+    parts = [first * cos - second * sin, second * cos + first * sin, *still]
+    return jnp.concatenate(parts, axis=-1).astype(x.dtype)
+
+
+def rotate_queries(q: jax.Array, rotation: Rotation) -> jax.Array:
+    if rotation.query_scale is None:
+        return rotate(q, rotation)
+    return (rotate(q.astype(jnp.float32), rotation) * rotation.query_scale).astype(q.dtype)

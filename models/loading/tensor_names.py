@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from pagejax.models.config import DecoderConfig
 from pagejax.models.loading.stored_tensor import StoredTensor, Tensors
@@ -14,6 +16,11 @@ _WRAPPERS = re.compile(
 )
 # Rope's tables, and the value head that reinforcement learning leaves behind.
 _NEVER_USED = re.compile(r"rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)$|^v_head\.summary\.")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+
+Fusions = Mapping[str, Mapping[str, int]]
+"""For each fused projection, its parts and their widths. That pattern repeats along the output axis, so
+{"gate_proj": 1, "up_proj": 1} is interleaved. Like `renames`, the names are whole components."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +30,7 @@ class TensorNames:
     renames: Mapping[str, str]  # of whole components of a name
     unused: str | None = None  # a pattern of the stored names that the decoder has no use for
     transposed: str | None = None  # a pattern of the decoder's names that are stored the other way round
+    fused: Callable[[DecoderConfig], Fusions] = lambda config: {}  # beside or in place of `_usual_fusions`
 
     def is_used(self, stored_name: str) -> bool:
         name = _WRAPPERS.sub("", stored_name)
@@ -32,13 +40,14 @@ class TensorNames:
         """Views of the stored tensors under the decoder's names. What is not understood keeps its name."""
         tensors: Tensors = {}
         origins: dict[str, str] = {}
+        fusions = {**_usual_fusions(config), **self.fused(config)}
         for stored_name, tensor in stored.items():
             dotted = f".{_WRAPPERS.sub('', stored_name)}."
             for old, new in self.renames.items():
                 dotted = dotted.replace(f".{old}.", f".{new}.")
             if self.transposed and re.search(self.transposed, dotted[1:-1]):
                 tensor = tensor.transposed()
-            for name, part in _unfused(dotted[1:-1], tensor).items():
+            for name, part in _unfused(dotted, tensor, fusions).items():
                 if name in tensors and not part.equals(tensors[name]):
                     raise ValueError(
                         f"In the checkpoint, {origins[name]} and {stored_name} give different values for "
@@ -52,16 +61,39 @@ class TensorNames:
                     "config.json ties the head to the embedding, but the checkpoint has an lm_head.weight "
                     "that differs from it. Set tie_word_embeddings to false to use that head."
                 )
-        return _with_stacked_experts(tensors, config)
+        return _with_stacked_experts(_without_draft_layers(tensors, config), config)
 
 
-def _unfused(name: str, tensor: StoredTensor) -> Tensors:
-    if ".qkv_proj." in name and tensor.shape and tensor.shape[0] % 3 == 0:
-        return {name.replace("qkv", part): tensor.part(i, 3, axis=0) for i, part in enumerate("qkv")}
-    if name.endswith(".experts.gate_up_proj") and len(tensor.shape) == 3 and tensor.shape[2] % 2 == 0:
-        parts = enumerate(("gate", "up"))
-        return {name.replace("gate_up", part): tensor.part(i, 2, axis=2) for i, part in parts}
-    return {name: tensor}
+def _usual_fusions(config: DecoderConfig) -> Fusions:
+    q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    width = next((layer.experts.width for layer in config.layers if layer.experts), config.mlp_width)
+    return {
+        "qkv_proj": {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width},
+        "mlp.gate_up_proj": {"mlp.gate_proj": config.mlp_width, "mlp.up_proj": config.mlp_width},
+        "experts.gate_up_proj": {"experts.gate_proj": width, "experts.up_proj": width},
+    }
+
+
+def _unfused(dotted: str, tensor: StoredTensor, fusions: Fusions) -> Tensors:
+    axis = len(tensor.shape) - 1 if ".experts." in dotted else 0
+    for fused, parts in fusions.items():
+        period = sum(parts.values())
+        if f".{fused}." in dotted and tensor.shape and tensor.shape[axis] % period == 0:
+            rows = np.arange(tensor.shape[axis]).reshape(-1, period)
+            cut = np.split(rows, np.cumsum(list(parts.values()))[:-1], axis=1)
+            names = (dotted.replace(f".{fused}.", f".{part}.")[1:-1] for part in parts)
+            return {name: tensor.take(own.ravel(), axis) for name, own in zip(names, cut, strict=True)}
+    return {dotted[1:-1]: tensor}
+
+
+def _without_draft_layers(tensors: Tensors, config: DecoderConfig) -> Tensors:
+    """DeepSeek and GLM store their multi-token head as layers after the last, each with an eh_proj."""
+
+    def is_draft(name: str) -> bool:
+        layer = _LAYER.match(name)
+        return bool(layer and int(layer[1]) >= len(config.layers) and f"{layer[0]}eh_proj.weight" in tensors)
+
+    return {name: tensor for name, tensor in tensors.items() if not is_draft(name)}
 
 
 def _with_stacked_experts(tensors: Tensors, config: DecoderConfig) -> Tensors:
