@@ -14,6 +14,7 @@ from pagejax.pallas_kernels.attention.api import paged_attention
 from pagejax.pallas_kernels.attention.backends import resolve_backend
 from pagejax.pallas_kernels.attention.batch import PagedBatch
 from pagejax.pallas_kernels.attention.cache import new_kv_cache
+from pagejax.pallas_kernels.attention.quantize import FP8, has_scales
 from pagejax.pallas_kernels.attention.reference import Array
 
 # For unit normal inputs, relative to 1 + |answer|. Weights and outputs are rounded to the narrow types.
@@ -28,11 +29,17 @@ class Problem(NamedTuple):
     """The inputs of one call, in NumPy. The pages are what the cache holds before it."""
 
     q: Array
-    k: Array
-    v: Array
+    k: Any  # an array, or None in a call that only reads
+    v: Any  # likewise
     k_pages: Array  # [pages, page_size, kv_heads, head_dim]
     v_pages: Array
     batch: PagedBatch
+
+    def read_only(self) -> "Problem":
+        """The same call, after another has written the new tokens."""
+        k_pages = reference.write_tokens(self.k_pages, self.k, self.batch)
+        v_pages = reference.write_tokens(self.v_pages, self.v, self.batch)
+        return Problem(self.q, None, None, k_pages, v_pages, self.batch)
 
 
 class Result(NamedTuple):
@@ -54,6 +61,7 @@ def check_backend(
     cache_dtype: DTypeLike,
     interpret: object,
     device: Any = None,
+    value_dim: int | None = None,
 ) -> float:
     """The backend's error on a small mixed batch and on one of decodes. Raises `KernelMismatchError`."""
     backend = resolve_backend(backend, device and device.platform)
@@ -71,9 +79,10 @@ def check_backend(
             max_seqs=8,
         )
         on_device = jax.device_put(problem, device)
-        result = run(on_device, backend, cache_dtype, decode_only=decode_only, interpret=interpret)
+        options = {"decode_only": decode_only, "interpret": interpret}
+        result = run(on_device, backend, cache_dtype, value_dim=value_dim, **options)
         try:
-            errors.append(verify(problem, result, cache_dtype))
+            errors.append(verify(problem, result, cache_dtype, value_dim=value_dim))
         except KernelMismatchError as error:
             raise KernelMismatchError(f"The {backend} attention backend is wrong: {error}") from None
     return max(errors)
@@ -118,30 +127,51 @@ def random_problem(
     return Problem(q, k, v, kv_pages[0], kv_pages[1], PagedBatch(*fields))
 
 
-def run(problem: Problem, backend: str, cache_dtype: DTypeLike, **options: Any) -> Result:
-    """Fills a cache, calls `paged_attention` with these options, and reads the cache back."""
-    return Result(*jax.device_get(_run(problem, backend, jnp.dtype(cache_dtype), tuple(options.items()))))
+def run(
+    problem: Problem,
+    backend: str,
+    cache_dtype: DTypeLike,
+    *,
+    value_dim: int | None = None,
+    sinks: Array | None = None,
+    **options: Any,
+) -> Result:
+    """Fills a cache, calls `paged_attention` with these options, and reads the cache back.
+
+    With `value_dim` the cache is a latent, which has no use for the problem's V.
+    """
+    result = _run(problem, sinks, backend, jnp.dtype(cache_dtype), value_dim, tuple(options.items()))
+    return Result(*jax.device_get(result))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _run(problem: Any, backend: str, cache_dtype: np.dtype, options: Any) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _run(
+    problem: Any, sinks: Any, backend: str, cache_dtype: np.dtype, value_dim: int | None, options: Any
+) -> tuple[jax.Array, ...]:
     num_pages, page_size, num_kv_heads, head_dim = problem.k_pages.shape
     page_ids = jnp.arange(num_pages)
-    cache = new_kv_cache(num_pages, page_size, num_kv_heads, head_dim, cache_dtype, backend)
-    cache = cache.write_pages(page_ids, problem.k_pages, problem.v_pages)
-    out, cache = paged_attention(problem.q, problem.k, problem.v, cache, problem.batch, **dict(options))
+    v, v_pages = (None, None) if value_dim else (problem.v, problem.v_pages)
+    cache = new_kv_cache(
+        num_pages, page_size, num_kv_heads, head_dim, cache_dtype, backend, value_dim=value_dim
+    )
+    cache = cache.write_pages(page_ids, problem.k_pages, v_pages)
+    out, cache = paged_attention(problem.q, problem.k, v, cache, problem.batch, sinks=sinks, **dict(options))
     return out, *cache.read_pages(page_ids)
 
 
-def verify(problem: Problem, result: Result, cache_dtype: DTypeLike, **options: Any) -> float:
+def verify(
+    problem: Problem, result: Result, cache_dtype: DTypeLike, *, value_dim: int | None = None, **options: Any
+) -> float:
     """The output's error against `reference.attend` with these options. Raises `KernelMismatchError`."""
     cache_dtype = jnp.dtype(cache_dtype)
-    for name, before, new, after in (
-        ("K", problem.k_pages, problem.k, result.k_pages),
-        ("V", problem.v_pages, problem.v, result.v_pages),
-    ):
-        if not _is_stored(reference.write_tokens(before, new, problem.batch), after, cache_dtype):
-            raise KernelMismatchError(f"the cache does not hold the {name} that was written to it.")
+    written = problem if problem.k is None else problem.read_only()
+    if not _is_stored(written.k_pages, result.k_pages, cache_dtype):
+        raise KernelMismatchError("the cache does not hold the K that was written to it.")
+    v_pages, v_dtype = written.v_pages, cache_dtype
+    if value_dim:
+        v_pages, v_dtype = result.k_pages[..., :value_dim], result.k_pages.dtype
+    if not _is_stored(v_pages, result.v_pages, v_dtype):
+        raise KernelMismatchError("the cache does not hold the V that was written to it.")
     # Attention reads the cache, so its rounding or quantisation is part of the right answer.
     expected = reference.attend(problem.q, result.k_pages, result.v_pages, problem.batch, **options)
     error = float((np.abs(result.out.astype(np.float64) - expected) / (1 + np.abs(expected))).max())
@@ -153,8 +183,10 @@ def verify(problem: Problem, result: Result, cache_dtype: DTypeLike, **options: 
 
 def _is_stored(written: Array, read: Array, cache_dtype: np.dtype) -> bool:
     read = read.astype(np.float32)
-    if cache_dtype != np.int8:
+    if not has_scales(cache_dtype):
         return np.array_equal(written.astype(cache_dtype).astype(np.float32), read, equal_nan=True)
     written = written.astype(np.float32)
-    half_step = 0.501 * np.abs(written).max(-1, keepdims=True) / 127
-    return bool(np.where(np.isnan(written), np.isnan(read), np.abs(written - read) <= half_step).all())
+    largest = np.abs(written).max(-1, keepdims=True)
+    # Half a step. FP8 has 8 steps to a doubling, and drops what lies below its 15 doublings.
+    limit = np.maximum(np.abs(written) / 16, largest / (448 * 64)) if cache_dtype == FP8 else largest / 254
+    return bool(np.where(np.isnan(written), np.isnan(read), np.abs(written - read) <= 1.002 * limit).all())

@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 from pagejax.pallas_kernels.attention.batch import PagedBatch
 from pagejax.pallas_kernels.attention.limits import Limits
 from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.quantize import has_scales
 from pagejax.pallas_kernels.gpu import DIALECTS, preferred_dialect, why_unusable
 
 BACKENDS = ("tpu", "mosaic", "triton", "xla")
@@ -32,6 +33,8 @@ class StoredKV:
     num_kv_heads: int = dataclasses.field(metadata={"static": True})
     head_dim: int = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    value_dim: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """Set in a latent cache, which stores K alone. Its V is the first `value_dim` columns of K."""
 
     @property
     def num_pages(self) -> int:
@@ -46,22 +49,24 @@ class Backend(Protocol):
 
     LIMITS: Limits
 
-    def pack(self, k: jax.Array, v: jax.Array, dtype: np.dtype) -> Buffers:
-        """Lays out K and V, each [pages, page_size, kv_heads, head_dim]. Raises if it cannot serve them."""
+    def pack(self, k: jax.Array, v: jax.Array | None, dtype: np.dtype) -> Buffers:
+        """Lays out K and V, each [pages, page_size, kv_heads, head_dim], or a latent's K alone."""
 
     def unpack(self, cache: StoredKV) -> tuple[jax.Array, jax.Array]:
-        """The inverse of `pack`. An int8 cache gives float32."""
+        """The inverse of `pack`. An 8-bit cache gives float32."""
 
     def attend(
         self,
         q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        k: jax.Array | None,
+        v: jax.Array | None,
         cache: StoredKV,
         batch: PagedBatch,
         options: AttentionOptions,
+        *,
+        sinks: jax.Array | None = None,  # float32 [q_heads]
     ) -> tuple[jax.Array, Buffers]:
-        """Writes K and V in place, then attends. The arguments' shapes are already checked."""
+        """Writes what is given of K and V in place, then attends. The shapes are already checked."""
 
 
 def resolve_backend(name: str, platform: str | None = None) -> str:
@@ -80,7 +85,7 @@ def choose_backend(name: str, platform: str | None, page_size: int | None, *dtyp
     if name != "auto" or backend != "mosaic" or why_unusable("triton"):
         return backend
     limits = load_backend(backend).LIMITS
-    has_dtypes = all(dtype.name in (*limits.floats, "int8") for dtype in dtypes)
+    has_dtypes = all(dtype.name in limits.floats or has_scales(dtype) for dtype in dtypes)
     return backend if has_dtypes and (page_size is None or page_size >= limits.min_page_size) else "triton"
 
 

@@ -4,18 +4,31 @@ import dataclasses
 
 import numpy as np
 
+from pagejax.pallas_kernels.attention.quantize import FP8, has_scales
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    floats: tuple[str, ...] = ("bfloat16", "float16", "float32")  # every backend serves int8 caches too
+    floats: tuple[str, ...] = ("bfloat16", "float16", "float32")  # every backend serves 8-bit caches too
     mixes_floats: bool = True  # the cache's float may be another than the queries'
     min_page_size: int = 1
     max_head_dim: int | None = None
     max_group: int | None = None  # query heads per KV head
+    lacks: tuple[str, ...] = ("sinks", "read-only calls", "a latent cache", "an FP8 cache")
 
-    def check_cache(self, backend: str, page_size: int, head_dim: int, dtype: np.dtype) -> None:
-        if dtype != np.int8:
+    def check_feature(self, backend: str, feature: str) -> None:
+        if feature in self.lacks:
+            _refuse(backend, f"does not serve {feature}")
+
+    def check_cache(
+        self, backend: str, page_size: int, head_dim: int, value_dim: int | None, dtype: np.dtype
+    ) -> None:
+        if not has_scales(dtype):
             self._check_float(backend, dtype)
+        if dtype == FP8:
+            self.check_feature(backend, "an FP8 cache")
+        if value_dim is not None:
+            self.check_feature(backend, "a latent cache")
         if page_size < self.min_page_size:
             _refuse(
                 backend, f"needs a page_size of at least {self.min_page_size}, got {page_size}", "Raise it"
@@ -25,7 +38,7 @@ class Limits:
 
     def check_queries(self, backend: str, group: int, dtype: np.dtype, cache_dtype: np.dtype) -> None:
         self._check_float(backend, dtype)
-        if not self.mixes_floats and cache_dtype not in (dtype, np.int8):
+        if not self.mixes_floats and cache_dtype != dtype and not has_scales(cache_dtype):
             _refuse(
                 backend, f"cannot attend {dtype} queries to a {cache_dtype} cache", "Use one dtype for both"
             )

@@ -23,30 +23,38 @@ def write_tokens(pages: Array, new: Array, batch: PagedBatch) -> Array:
 def attend(
     q: Array,  # [tokens, q_heads, head_dim]
     k_pages: Array,  # [pages, page_size, kv_heads, head_dim], new tokens included
-    v_pages: Array,
+    v_pages: Array,  # likewise, or the first columns of a latent's `k_pages`
     batch: PagedBatch,
     *,
     scale: float | None = None,
     sliding_window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Array | None = None,  # [q_heads]
 ) -> Array:
     """The output of `paged_attention` on pages that already hold the new tokens."""
-    out = np.zeros(q.shape, np.float64)
-    group = q.shape[1] // k_pages.shape[2]
+    out = np.zeros((*q.shape[:2], v_pages.shape[3]), np.float64)
+    by_kv_head = (k_pages.shape[2], -1)  # and then by query head within its group
+    sink = np.full(q.shape[1], -np.inf) if sinks is None else np.asarray(sinks, np.float64)
+    sink = sink.reshape(*by_kv_head, 1, 1)
     for tokens, page_ids, offsets in _sequences(batch, page_size=k_pages.shape[1]):
-        queries = q[tokens].astype(np.float64).swapaxes(0, 1)
+        if sliding_window:  # what no query sees may be anything
+            num_seen = len(tokens) + sliding_window - 1
+            page_ids, offsets = page_ids[-num_seen:], offsets[-num_seen:]
+        queries = q[tokens].astype(np.float64).swapaxes(0, 1).reshape(*by_kv_head, len(tokens), q.shape[2])
         keys, values = (
-            pages[page_ids, offsets].astype(np.float64).repeat(group, axis=1).swapaxes(0, 1)
+            pages[page_ids, offsets].astype(np.float64).swapaxes(0, 1)[:, None]
             for pages in (k_pages, v_pages)
         )
-        scores = queries @ keys.swapaxes(1, 2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = queries @ keys.swapaxes(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
         if soft_cap is not None:
             scores = soft_cap * np.tanh(scores / soft_cap)
         positions = np.arange(len(offsets))
         age = positions[-len(tokens) :, None] - positions
         scores = np.where((age >= 0) & (age < (sliding_window or len(positions))), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        out[tokens] = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+        top = np.maximum(scores.max(-1, keepdims=True), sink)
+        weights = np.exp(scores - top)
+        weights /= weights.sum(-1, keepdims=True) + np.exp(sink - top)
+        out[tokens] = (weights @ values).reshape(q.shape[1], len(tokens), -1).swapaxes(0, 1)
     return out
 
 

@@ -3,19 +3,43 @@
 
 #include <algorithm>
 #include <cmath>
-#include <type_traits>
 #include <vector>
 
 #include "vectors.h"
 
+// e4m3 as attention/quantize.py writes it, with no subnormal and no NaN.
+enum class CachedFloat8 : int8_t {};
+
+INLINE Floats Load(const CachedFloat8* from) {
+  return (Floats)((Bits)Widen(from) << 20 & 0x87f00000) * 0x1p120f;
+}
+
 struct AttentionProblem {
   const float* q;                    // [tokens, num_heads, head_dim], scaled; head_dim is whole vectors
-  const void *k, *v;                 // [num_pages, num_kv_heads * page_size, head_dim]
-  const float *k_scales, *v_scales;  // [num_pages, num_kv_heads * page_size], for an int8 cache
+  const float* sinks;                // [num_heads], -infinity for none
+  const void *k, *v;                 // [num_pages, num_kv_heads * page_size, head_dim]; one array in a latent
+  const float *k_scales, *v_scales;  // [num_pages, num_kv_heads * page_size], for an 8-bit cache
   const int32_t* page_table;         // [seqs, max_pages]
-  float* out;                        // like q
-  int64_t num_heads, num_kv_heads, head_dim, num_pages, page_size, max_pages, sliding_window;
+  float* out;                        // [tokens, num_heads, value_dim], which is whole vectors too
+  int64_t num_heads, num_kv_heads, head_dim, value_dim, num_pages, page_size, max_pages, sliding_window;
   float soft_cap;  // 0 for none
+
+  // The first highest score, if there is no sink: finite, so that no infinities are subtracted.
+  static constexpr float kLowest = -1e30f;
+
+  int64_t FirstVisible(int64_t position) const { return std::max<int64_t>(position - sliding_window + 1, 0); }
+
+  // The row of the cache that holds this position.
+  INLINE int64_t Slot(int64_t seq, int64_t kv_head, int64_t position) const {
+    const int64_t page = page_table[seq * max_pages + (position >> __builtin_ctzll(page_size))];
+    const int64_t head = std::clamp<int64_t>(page, 0, num_pages - 1) * num_kv_heads + kv_head;
+    return head * page_size + (position & (page_size - 1));
+  }
+
+  __attribute__((noinline)) Floats SoftCapped(Floats scores) const {
+    for (int lane = 0; lane < kLanes; ++lane) scores[lane] = soft_cap * std::tanh(scores[lane] / soft_cap);
+    return scores;
+  }
 };
 
 // Consecutive new tokens of one sequence. They share one pass over its keys.
@@ -51,8 +75,9 @@ class TileAttention : AttentionProblem {
     rows.reserve(tile_.num_tokens * group);
     for (int64_t token = 0; token < tile_.num_tokens; ++token) {
       for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
-        const int64_t offset = ((tile_.first_token + token) * num_heads + head) * head_dim;
-        rows.push_back({q + offset, out + offset, tile_.first_position + token});
+        const int64_t index = (tile_.first_token + token) * num_heads + head;
+        const float top = std::max(sinks[head], kLowest), total = top != kLowest;  // a sink is a first key
+        rows.push_back({q + index * head_dim, out + index * value_dim, tile_.first_position + token, top, {total}});
       }
     }
     // Blocks start at fixed positions, so that a token's result does not depend on its tile.
@@ -66,31 +91,25 @@ class TileAttention : AttentionProblem {
     }
     for (const Row& row : rows) {
       const float total = SumEach<1>(&row.totals)[0];
-      for (int64_t i = 0; i < head_dim; i += kLanes) Store(row.out + i, Load(row.out + i) / total);
+      for (int64_t i = 0; i < value_dim; i += kLanes) Store(row.out + i, Load(row.out + i) / total);
     }
   }
 
  private:
   static constexpr int kBlock = 64;  // keys, which stay in the first-level cache for all rows
-  static constexpr bool kHasScales = std::is_same_v<Stored, int8_t>;
+  static constexpr bool kHasScales = sizeof(Stored) == 1;
 
   struct Row {
     const float* query;
     float* out;  // the weighted sum of V so far, which starts as zeros
     int64_t position;
-    float top = -1e30f;  // the highest score so far; finite, so that no infinities are subtracted
-    Floats totals = {};  // of the weights, by lane
+    float top;      // the highest score so far
+    Floats totals;  // of the weights, by lane
   };
 
-  int64_t FirstVisible(int64_t position) const { return std::max<int64_t>(position - sliding_window + 1, 0); }
-
   void FindSlots(int64_t start, int64_t end) {
-    const int shift = __builtin_ctzll(page_size);
     for (int key = 0; key < kBlock; ++key) {
-      const int64_t position = std::min(start + key, end - 1);
-      const int64_t page =
-          std::clamp<int64_t>(page_table[tile_.seq * max_pages + (position >> shift)], 0, num_pages - 1);
-      const int64_t slot = (page * num_kv_heads + kv_head_) * page_size + (position & (page_size - 1));
+      const int64_t slot = Slot(tile_.seq, kv_head_, std::min(start + key, end - 1));
       keys_[key] = static_cast<const Stored*>(k) + slot * head_dim;
       values_[key] = static_cast<const Stored*>(v) + slot * head_dim;
       if constexpr (kHasScales) key_scales_[key] = k_scales[slot], value_scales_[key] = v_scales[slot];
@@ -125,8 +144,8 @@ class TileAttention : AttentionProblem {
       Store(weights + key, kHasScales ? each * Load(value_scales_ + key) : each);
     }
     int64_t i = 0;
-    for (; i + 4 * kLanes <= head_dim; i += 4 * kLanes) AddValues<4>(row.out, i, decay, weights, first, end);
-    for (; i < head_dim; i += kLanes) AddValues<1>(row.out, i, decay, weights, first, end);
+    for (; i + 4 * kLanes <= value_dim; i += 4 * kLanes) AddValues<4>(row.out, i, decay, weights, first, end);
+    for (; i < value_dim; i += kLanes) AddValues<1>(row.out, i, decay, weights, first, end);
   }
 
   // Of kLanes keys.
@@ -139,11 +158,6 @@ class TileAttention : AttentionProblem {
     Floats scores = SumEach<kLanes>(sums);
     if constexpr (kHasScales) scores *= Load(key_scales_ + key);
     return soft_cap ? SoftCapped(scores) : scores;
-  }
-
-  __attribute__((noinline)) Floats SoftCapped(Floats scores) const {
-    for (int lane = 0; lane < kLanes; ++lane) scores[lane] = soft_cap * std::tanh(scores[lane] / soft_cap);
-    return scores;
   }
 
   template <int kVectors>

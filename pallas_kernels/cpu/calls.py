@@ -32,27 +32,33 @@ linear.defjvps(
 )
 
 
-def serves_attention(head_dim: int) -> bool:
-    return head_dim % _LANES == 0 and is_enabled()
+def serves_attention(head_dim: int, value_dim: int) -> bool:
+    return head_dim % _LANES == value_dim % _LANES == 0 and is_enabled()
 
 
 def attention(
     q: jax.Array,
     batch: Sequence[jax.Array],  # the page table, KV lengths, query starts and number of sequences
     buffers: Sequence[jax.Array],
+    sinks: jax.Array | None,
     *,
     page_size: int,
+    value_dim: int | None,  # of a latent cache
+    is_fp8: bool,
     sliding_window: int | None,
     soft_cap: float | None,
 ) -> jax.Array:
     """Attends float32 queries, which are already scaled, to buffers that already hold their K and V."""
     return _call(
         "pagejax_attention",
-        q.shape,
+        (*q.shape[:2], value_dim or q.shape[2]),
         q,
+        jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sinks is None else sinks,
         *batch,
         *buffers,
         page_size=np.int64(page_size),
+        is_latent=np.bool_(value_dim is not None),
+        is_fp8=np.bool_(is_fp8),
         sliding_window=np.int64(sliding_window or 2**31),
         soft_cap=np.float32(soft_cap or 0),
     )

@@ -1,5 +1,6 @@
 // The kernels as XLA custom calls. calls.py checks the shapes and dtypes that they get.
 #include "attention.h"
+#include "attention_many_heads.h"
 #include "linear.h"
 #include "parallel.h"
 
@@ -27,26 +28,37 @@ ffi::Error LinearCall(ffi::ThreadPool pool, F32 x, ffi::AnyBuffer weight, ffi::R
 }
 
 template <typename Stored>
-void AttendTile(const AttentionProblem& problem, const Tile& tile, int64_t kv_head) {
-  TileAttention<Stored>(problem, tile, kv_head).Run();
+void Attend(ffi::ThreadPool& pool, const AttentionProblem& problem, const std::vector<Tile>& tiles,
+            int64_t max_threads) {
+  const bool has_many = ManyHeadsAttention<Stored>::Serves(problem);
+  const int64_t parts = has_many ? ManyHeadsAttention<Stored>::CountParts(problem) : problem.num_kv_heads;
+  ParallelFor(pool, tiles.size() * parts, max_threads, [&](int64_t task) {
+    if (has_many) return ManyHeadsAttention<Stored>(problem, tiles[task / parts], task % parts).Run();
+    TileAttention<Stored>(problem, tiles[task / parts], task % parts).Run();
+  });
 }
 
-ffi::Error AttentionCall(ffi::ThreadPool pool, F32 q, S32 page_table, S32 kv_lens, S32 query_starts,
-                         S32 num_seqs, ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::RemainingArgs scales,
-                         ffi::Result<F32> out, int64_t page_size, int64_t sliding_window, float soft_cap) {
+// `cache` is K and V and then any scales of theirs, or those of K alone if it is a latent.
+ffi::Error AttentionCall(ffi::ThreadPool pool, F32 q, F32 sinks, S32 page_table, S32 kv_lens, S32 query_starts,
+                         S32 num_seqs, ffi::RemainingArgs cache, ffi::Result<F32> out, int64_t page_size,
+                         bool is_latent, bool is_fp8, int64_t sliding_window, float soft_cap) {
+  const size_t num_arrays = is_latent ? 1 : 2;
+  const ffi::AnyBuffer k = *cache.get<ffi::AnyBuffer>(0);
   AttentionProblem problem{};
   problem.q = q.typed_data();
+  problem.sinks = sinks.typed_data();
   problem.k = k.untyped_data();
-  problem.v = v.untyped_data();
-  if (!scales.empty()) {
-    problem.k_scales = scales.get<F32>(0)->typed_data();
-    problem.v_scales = scales.get<F32>(1)->typed_data();
+  problem.v = cache.get<ffi::AnyBuffer>(num_arrays - 1)->untyped_data();
+  if (cache.size() > num_arrays) {
+    problem.k_scales = cache.get<F32>(num_arrays)->typed_data();
+    problem.v_scales = cache.get<F32>(cache.size() - 1)->typed_data();
   }
   problem.page_table = page_table.typed_data();
   problem.out = out->typed_data();
   problem.num_heads = q.dimensions()[1];
   problem.num_kv_heads = k.dimensions()[1] / page_size;
   problem.head_dim = q.dimensions()[2];
+  problem.value_dim = out->dimensions()[2];
   problem.num_pages = k.dimensions()[0];
   problem.page_size = page_size;
   problem.max_pages = page_table.dimensions()[1];
@@ -63,13 +75,12 @@ ffi::Error AttentionCall(ffi::ThreadPool pool, F32 q, S32 page_table, S32 kv_len
   work *= 2 * problem.num_heads * problem.head_dim;
 
   std::fill_n(problem.out, out->element_count(), 0.f);
-  const auto attend = k.element_type() == ffi::F32   ? AttendTile<float>
-                      : k.element_type() == ffi::F16 ? AttendTile<Float16>
-                      : k.element_type() == ffi::S8  ? AttendTile<int8_t>
-                                                     : AttendTile<BFloat16>;
-  const int64_t heads = problem.num_kv_heads;
-  ParallelFor(pool, tiles.size() * heads, work / kWorkPerThread,
-              [&](int64_t task) { attend(problem, tiles[task / heads], task % heads); });
+  const auto attend = is_fp8                         ? Attend<CachedFloat8>
+                      : k.element_type() == ffi::F32 ? Attend<float>
+                      : k.element_type() == ffi::F16 ? Attend<Float16>
+                      : k.element_type() == ffi::S8  ? Attend<int8_t>
+                                                     : Attend<BFloat16>;
+  attend(pool, problem, tiles, work / kWorkPerThread);
   return ffi::Error::Success();
 }
 
@@ -83,14 +94,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_attention, AttentionCall,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<F32>()
+                                  .Arg<F32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .Ret<F32>()
                                   .Attr<int64_t>("page_size")
+                                  .Attr<bool>("is_latent")
+                                  .Attr<bool>("is_fp8")
                                   .Attr<int64_t>("sliding_window")
                                   .Attr<float>("soft_cap"));

@@ -210,7 +210,7 @@ def _token_rows(k: jax.Array, v: jax.Array, dtype: np.dtype) -> tuple[jax.Array,
     *tokens, _, head_dim = k.shape
     scales = None
     if dtype == jnp.int8:
-        (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
+        (k, k_scales), (v, v_scales) = quantize(k, dtype), quantize(v, dtype)
         scales = jnp.stack([k_scales, v_scales], axis=-1).reshape(*tokens, -1)
     gap = jnp.zeros((*k.shape[:-1], -2 * head_dim % LANES), dtype)
     return jnp.concatenate([k.astype(dtype), gap, v.astype(dtype)], axis=-1).reshape(*tokens, -1), scales

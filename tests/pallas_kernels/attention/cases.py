@@ -58,6 +58,26 @@ def make_problem(lengths=SCENARIOS["mixed"], **overrides):
     return selfcheck.random_problem(lengths, **shapes | overrides)
 
 
+def make_sinks(num_heads):
+    """Each head's is another, and most take a good part of the softmax."""
+    return np.linspace(-1, 5, num_heads, dtype=np.float32)
+
+
+def without_pages_behind(problem, sliding_window):
+    """As a scheduler leaves it: what lies wholly behind every query's window is NaN, another's or no page."""
+    page_table, kv_lens, query_starts, num_seqs = problem.batch
+    page_size, live_page = (
+        problem.k_pages.shape[1],
+        page_table[0, (kv_lens[0] - 1) // problem.k_pages.shape[1]],
+    )
+    for seq in range(num_seqs):
+        first_seen = kv_lens[seq] - (query_starts[seq + 1] - query_starts[seq]) - sliding_window + 1
+        freed = page_table[seq, : max(first_seen, 0) // page_size]
+        problem.k_pages[freed] = problem.v_pages[freed] = np.nan
+        freed[-2::-3], freed[-3::-3] = live_page, -1
+    return problem
+
+
 @contextlib.contextmanager
 def xla_alone():
     """As on a machine with no C++ compiler. The choice is made while tracing, so no trace may be reused."""
@@ -83,7 +103,7 @@ def served(backend, problem):
     """The mosaic backend has no float32. It gets float16, whose tolerance is the next tightest."""
     if backend != "mosaic" or problem.q.dtype != np.float32:
         return problem
-    return selfcheck.Problem(*(x.astype(np.float16) for x in problem[:5]), problem.batch)
+    return selfcheck.Problem(*jax.tree.map(lambda x: x.astype(np.float16), problem[:5]), problem.batch)
 
 
 def run(backend, problem, cache_dtype=None, **options):
@@ -96,8 +116,11 @@ def check(backend, problem, cache_dtype=None, **options):
     """Holds the output and every slot of the cache to the reference. `options` go to `paged_attention`."""
     problem = served(backend, problem)
     result = run(backend, problem, cache_dtype, **options)
-    assert (result.out.shape, result.out.dtype) == (problem.q.shape, problem.q.dtype)
+    shape = (*problem.q.shape[:2], options.get("value_dim") or problem.q.shape[2])
+    assert (result.out.shape, result.out.dtype) == (shape, problem.q.dtype)
     assert not result.out[problem.batch.query_starts[problem.batch.num_seqs] :].any(), "padding is not zero"
-    semantics = {name: options.get(name) for name in ("scale", "sliding_window", "soft_cap")}
+    semantics = {
+        name: options.get(name) for name in ("scale", "sliding_window", "soft_cap", "sinks", "value_dim")
+    }
     selfcheck.verify(problem, result, cache_dtype or problem.q.dtype, **semantics)
     return result

@@ -15,6 +15,7 @@ from pagejax.pallas_kernels import (
     selfcheck,
 )
 from pagejax.pallas_kernels.attention import reference
+from pagejax.pallas_kernels.attention.quantize import FP8, quantize, widen
 from pagejax.pallas_kernels.attention.xla import backend as xla_backend
 from tests.pallas_kernels.attention.cases import make_problem, needs
 
@@ -38,6 +39,11 @@ def trace(backend="xla", **changes):
         ({"q": Q[:0], "k": K[:0], "v": V[:0]}, "not empty"),
         ({"k": K[:8]}, "k and v must be"),
         ({"v": V[:, :1]}, "k and v must be"),
+        ({"v": None}, "Give both k and v, or None for both"),
+        ({"k": None}, "Give both k and v, or None for both"),
+        ({"sinks": np.zeros(2, np.float32)}, "sinks must be an array of 4 floats"),
+        ({"sinks": np.zeros(4, np.int32)}, "sinks must be an array of 4 floats"),
+        ({"sinks": [0.0] * 4}, "sinks must be an array of 4 floats"),
         ({"k": K.astype(np.float16)}, "must all be"),
         (dict(zip("qkv", (np.zeros(x.shape, np.int8) for x in (Q, K, V)), strict=True)), "must all be"),
         ({"batch": BATCH._replace(page_table=BATCH.page_table[0])}, "page_table must be"),
@@ -84,6 +90,22 @@ def test_bad_pages():
     cache = new_kv_cache(4, 16, 2, 64, "float32")
     with pytest.raises(ValueError, match=r"k and v must be \[2, 16, kv_heads, 64\]"):
         cache.write_pages(jnp.arange(2), PROBLEM.k_pages[:1], PROBLEM.v_pages[:1])
+    with pytest.raises(ValueError, match="any other take k and v"):
+        cache.write_pages(jnp.arange(2), PROBLEM.k_pages[:2])
+
+
+@pytest.mark.parametrize(("num_kv_heads", "value_dim"), [(2, 32), (1, 0), (1, 65)])
+def test_bad_latent_cache(num_kv_heads, value_dim):
+    with pytest.raises(ValueError, match="one head, and a value_dim from 1 to its head_dim"):
+        new_kv_cache(4, 16, num_kv_heads, 64, "float32", value_dim=value_dim)
+
+
+def test_a_latent_cache_takes_no_v():
+    cache = new_kv_cache(4, 16, 1, 64, "float32", value_dim=32)
+    with pytest.raises(ValueError, match=r"v must be None.*first 32 columns"):
+        paged_attention(Q, K[:, :1], V[:, :1], cache, BATCH)
+    with pytest.raises(ValueError, match="latent cache take k alone"):
+        cache.write_pages(jnp.arange(2), PROBLEM.k_pages[:2, :, :1], PROBLEM.v_pages[:2, :, :1])
 
 
 @pytest.mark.parametrize(
@@ -108,6 +130,27 @@ def test_reference_equals_jax_dense_attention(window):
     np.testing.assert_allclose(
         reference.attend(q, *pages, batch, sliding_window=window)[1:41], dense, atol=1e-5
     )
+
+
+def test_the_reference_gives_a_sink_the_weight_of_a_key():
+    """Against a first key whose value is zero, and whose score is each head's sink."""
+    q, _, _, k_pages, v_pages, batch = make_problem([(1, 30)], num_heads=2).read_only()
+    page = batch.page_table[0, 0]
+    v_pages[page, 0] = 0
+    sinks = (q[0] * k_pages[page, 0]).sum(-1) / 8
+    with_sinks = reference.attend(q, k_pages, v_pages, batch, sliding_window=29, sinks=sinks)
+    np.testing.assert_allclose(with_sinks, reference.attend(q, k_pages, v_pages, batch), atol=1e-7)
+
+
+def test_fp8_is_stored_as_e4m3():
+    codes = np.arange(256, dtype=np.uint8).view(FP8)
+    normal = codes[np.abs(codes.astype(np.float32)) >= 2**-6]
+    assert len(normal) == 256 - 2 - 16
+    values, scale = quantize(jnp.append(3 * normal.astype(np.float32), 0.04), FP8)
+    assert scale == 3
+    np.testing.assert_array_equal(values, np.append(normal.view(np.int8), 0))
+    for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
+        np.testing.assert_array_equal(widen(values, FP8, dtype), np.append(normal.astype(dtype), dtype(0)))
 
 
 def self_check(head_dim):

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention, selfcheck
 from pagejax.pallas_kernels.attention.backends import load_backend
+from pagejax.pallas_kernels.attention.quantize import FP8
 from pagejax.pallas_kernels.gpu import Card
 from tests.pallas_kernels.attention.cases import (
     DECODE_SCENARIOS,
@@ -23,9 +24,11 @@ from tests.pallas_kernels.attention.cases import (
     check,
     interprets,
     make_problem,
+    make_sinks,
     needs,
     run,
     served,
+    without_pages_behind,
     xla_alone,
 )
 
@@ -141,11 +144,76 @@ def test_sliding_window(backend, scenario, sliding_window):
     check(backend, make_problem(SCENARIOS[scenario]), sliding_window=sliding_window)
 
 
-@pytest.mark.slow
+def skip_if_lacking(backend):
+    if load_backend(backend).LIMITS.lacks:
+        pytest.skip("not served")
+
+
+@pytest.mark.parametrize("lengths", [[(1, 300), (40, 290), (1, 3), (3, 128)], [(20, 99), (1, 100), (1, 101)]])
+def test_pages_behind_the_window_are_never_used(backend, lengths):
+    problem = make_problem(lengths, max_pages=20, num_pages=56)
+    check(backend, without_pages_behind(problem, 37), sliding_window=37)
+
+
 @pytest.mark.parametrize("cache_dtype", [None, np.int8])
-def test_decodes_whose_window_lies_in_a_half_empty_page(backend, cache_dtype):
-    problem = make_problem([(1, 37), (1, 120), (1, 65)], num_tokens=4)
-    check(backend, problem, cache_dtype, sliding_window=3, decode_only=True)
+def test_pages_behind_the_window_are_never_used_in_a_step_of_decodes(backend, cache_dtype):
+    problem = make_problem([(1, 37), (1, 120), (1, 65), (1, 99)], num_tokens=4)
+    check(backend, without_pages_behind(problem, 3), cache_dtype, sliding_window=3, decode_only=True)
+
+
+@pytest.mark.parametrize("scenario", ["mixed", "full", "no_sequences"])
+def test_fp8_cache(backend, scenario):
+    skip_if_lacking(backend)
+    problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)
+    problem.k[0], problem.v[0] = 0, 0  # a scale of zero
+    problem.v[1] *= 1e-3  # and one at which FP8 without a scale would keep nothing
+    check(backend, problem, FP8)
+
+
+def test_fp8_cache_under_bfloat16_decodes(backend):
+    skip_if_lacking(backend)
+    problem = make_problem(SCENARIOS["decodes"], num_tokens=8, head_dim=128, dtype=jnp.bfloat16)
+    check(backend, problem, FP8, decode_only=True)
+
+
+@pytest.mark.parametrize("sinks", [make_sinks(6), np.float32([-np.inf, 1e4, -1e4, 0, 90, 3])])
+@pytest.mark.parametrize("lengths", [SCENARIOS["mixed"], [(1, 1500), (20, 1200)]], ids=["mixed", "split"])
+def test_sinks(backend, lengths, sinks):
+    """A sink is neither scaled nor capped, and counts once however the keys are split."""
+    skip_if_lacking(backend)
+    problem = make_problem(lengths, num_heads=6, num_tokens=40, max_pages=96, num_pages=176)
+    check(backend, problem, sinks=sinks, scale=0.1, soft_cap=2.0)
+
+
+@pytest.mark.parametrize(("scenario", "cache_dtype"), [("mixed", None), ("decodes", FP8)])
+def test_reading_without_writing(backend, scenario, cache_dtype):
+    skip_if_lacking(backend)
+    problem = make_problem(SCENARIOS[scenario]).read_only()
+    check(backend, problem, cache_dtype, decode_only=scenario == "decodes")
+
+
+@pytest.mark.parametrize("scenario", ["mixed", "idle_sequences", "no_sequences"])
+def test_latent_cache(backend, scenario):
+    skip_if_lacking(backend)
+    check(backend, make_problem(SCENARIOS[scenario], num_kv_heads=1, head_dim=80), value_dim=64)
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "dtype", "cache_dtype", "decode_only"),
+    [(128, "bfloat16", None, False), (64, "float32", None, True), (40, "bfloat16", FP8, False)],
+)
+def test_latent_of_deepseek(backend, num_heads, dtype, cache_dtype, decode_only):
+    skip_if_lacking(backend)
+    lengths = [(1, 150), (1 if decode_only else 5, 70), (1, 1)]
+    shapes = {"num_kv_heads": 1, "head_dim": 576, "num_tokens": 8, "max_seqs": 4, "max_pages": 10}
+    problem = make_problem(lengths, num_heads=num_heads, dtype=jnp.dtype(dtype), num_pages=18, **shapes)
+    check(backend, problem, cache_dtype, value_dim=512, scale=192**-0.5, decode_only=decode_only)
+
+
+def test_a_latent_cache_stores_each_value_once(backend):
+    skip_if_lacking(backend)
+    cache = jax.eval_shape(lambda: new_kv_cache(1, 16, 1, 576, jnp.bfloat16, backend, value_dim=512))
+    assert sum(buffer.size for buffer in cache.buffers) == 16 * (640 if backend == "tpu" else 576)
 
 
 def test_scale_and_soft_cap(backend):
