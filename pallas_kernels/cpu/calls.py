@@ -64,7 +64,22 @@ def attention(
     )
 
 
-def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: np.generic) -> jax.Array:
+def quantized(
+    x: jax.Array,  # float32, or int8 if `build.has_int8_products`
+    values: jax.Array,
+    scales: jax.Array,
+    *optional: jax.Array,  # int8 zero points, int32 group sizes, both or neither
+    kind: str,
+    group_rows: int,
+    group_words: int,
+) -> jax.Array:
+    """[tokens, in] times the arrays of a QuantizedWeight gives float32 [tokens, out]."""
+    shape = len(x), values.shape[-2]
+    groups = {"group_rows": np.int64(group_rows), "group_words": np.int64(group_words)}
+    return _call("pagejax_quantized", shape, x, values, scales, *optional, kind=kind, **groups)
+
+
+def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: object) -> jax.Array:
     out: jax.core.ShapedArray = jax.typeof(jax.eval_shape(_sum_of_all, *arrays)).update(shape=shape)
     return jax.ffi.ffi_call(name, out, vmap_method="sequential")(*arrays, **attributes)
 

@@ -10,9 +10,6 @@ using S32 = ffi::Buffer<ffi::S32>;
 
 namespace {
 
-// Waking a thread takes as long as this many multiply-adds.
-constexpr int64_t kWorkPerThread = 1 << 15;
-
 template <typename Weight>
 void RunLinear(ffi::ThreadPool& pool, const F32& x, const ffi::AnyBuffer& weight, float* out) {
   const auto* weights = static_cast<const Weight*>(weight.untyped_data());

@@ -10,6 +10,9 @@
 #include "vectors.h"
 #include "xla/ffi/api/ffi.h"
 
+// Waking a thread takes as long as this many multiply-adds.
+constexpr int64_t kWorkPerThread = 1 << 15;
+
 // Calls task(i) for each i below `count`, on at most `max_threads` threads, this one included.
 //
 // Each thread starts on a contiguous share, which keeps its reads sequential, and then helps with the

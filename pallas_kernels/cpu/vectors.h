@@ -97,6 +97,36 @@ INLINE Floats Alternate(Floats a, Floats b) {
   return Alternate<kFirst>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
+// Afterwards vectors[i] holds elements i, i + kCount, i + 2 * kCount and so on. With kLanes, it transposes.
+template <int kCount>
+INLINE void Deinterleave(Floats* vectors) {
+  UNROLLED for (int width = 1; width < kCount; width *= 2) {
+    Floats next[kCount];
+    UNROLLED for (int i = 0; i < kCount / 2; ++i) {
+      next[i] = Alternate<0>(vectors[2 * i], vectors[2 * i + 1]);
+      next[i + kCount / 2] = Alternate<1>(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    UNROLLED for (int i = 0; i < kCount; ++i) vectors[i] = next[i];
+  }
+}
+
+INLINE Ints LaneNumbers() {
+  Ints lanes;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Lane i of the result is table[indices[i] % kLanes].
+INLINE Floats Pick(Floats table, Ints indices) {
+#ifdef __clang__
+  Floats picked;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) picked[lane] = table[indices[lane] & (kLanes - 1)];
+  return picked;
+#else
+  return __builtin_shuffle(table, indices);
+#endif
+}
+
 // Lane i of the result is the sum of vectors[i], added in the same order for every i and kCount.
 template <int kCount, int kWidth = kLanes>
 INLINE Floats SumEach(const Floats* vectors) {

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pagejax.pallas_kernels.matmul.quantized import reference
+from pagejax.pallas_kernels.matmul.quantized import cpu, reference
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 
 
@@ -28,6 +28,8 @@ def quantized_matmul(
         x, weight = _in_stored_order(x, weight.order, group_sizes), weight.replace(order=None)
     if x.dtype == jnp.float32:
         weight = weight.replace(activations=None, activation_group=None, input_scale=None)
+    if platform == "cpu" and cpu.serves(x, weight):
+        return cpu.multiply(x, weight, group_sizes).astype(dtype)
     if group_sizes is None:
         return _dense(x, weight, platform, dtype, interpret)
     return _grouped(x, weight, group_sizes, platform, interpret).astype(dtype)

@@ -1,0 +1,1 @@
+"""The C++ kernels for quantised weights. matmul/quantized/cpu.py calls them."""
