@@ -143,7 +143,7 @@ class CausalLM(nnx.Module):
                 )
         graph, state = nnx.split(self.with_layout(MeshLayout()))
         # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
-        is_float32 = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(state))
+        is_float32 = all(weight.dtype == jnp.float32 for weight in flatten(self.params).values())
         precision = jax.default_matmul_precision.value or ("highest" if is_float32 else None)
         with jax.default_matmul_precision(precision):
             logits, hidden = _dense_forward(graph, state, ids, mask)

@@ -1,14 +1,13 @@
 """The one decoder behind every built-in family. Its attribute names are the keys of the params tree."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, ModelShape
 from pagejax.models.layer_cache import PagedKV
 from pagejax.models.layers.block import Block
-from pagejax.models.layers.dense import Embedding, Norm, linear, soft_capped
+from pagejax.models.layers.dense import Embedding, Norm, soft_capped
 from pagejax.models.layers.rope import rotation_at
 
 
@@ -61,5 +60,5 @@ class Decoder(CausalLM):
     def logits(self, hidden: jax.Array) -> jax.Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         with jax.named_scope("logits"):
-            logits = linear(hidden, head.weight[...], self.layout, jnp.float32)
+            logits = head.project(hidden, self.layout)
             return soft_capped(self.layout.constrain(logits, "tokens", "vocab"), self.config.logit_soft_cap)

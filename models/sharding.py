@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pagejax.models.config import ModelShape
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
 Axes = tuple[str | None, ...]  # a logical axis for each dimension; None is replicated
 Rules = Mapping[str, tuple[str, ...]]
@@ -49,6 +51,64 @@ class MeshLayout:
         if self.mesh is not None and self.mesh.size > 1:
             x = jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, self.spec(*axes)))
         return x
+
+    def split(self, weight: Weight, axes: Axes) -> tuple[Weight, Any]:
+        """What `shard_map` takes for a weight of these axes: the weight, and its specs."""
+        spec = self.spec(*axes)
+        if self.mesh is None or not isinstance(weight, QuantizedWeight):
+            return weight, spec
+        sharding = NamedSharding(self.mesh, spec)
+        weight = weight.regrouped(whole_groups(weight, sharding))
+        return weight, _specs(weight, sharding)
+
+
+def target_on(weight: Any, sharding: Sharding) -> Any:
+    """The shapes of a weight, float or quantised, with the shardings that follow from the float one's."""
+    if not isinstance(weight, QuantizedWeight) or not isinstance(sharding, NamedSharding):
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), weight
+        )
+    return jax.tree.map(
+        lambda leaf, spec: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding.update(spec=spec)),
+        weight,
+        _specs(weight, sharding),
+    )
+
+
+def whole_groups(weight: QuantizedWeight, sharding: NamedSharding) -> tuple[int, int]:
+    """The largest groups that no shard cuts. One that spans its axis serves every shard as it is."""
+    shard = _as_stored(sharding.shard_shape(weight.shape))
+    rows, columns = (
+        group if group >= size or part == size else math.gcd(group, part)
+        for group, size, part in zip(weight.group_shape, weight.stored_shape[-2:], shard[-2:], strict=True)
+    )
+    return rows, columns
+
+
+def _specs(weight: Any, sharding: NamedSharding) -> Any:
+    """Scales are split as their values are, but replicated along an axis where a shard cuts a group."""
+    spec = _as_stored((*sharding.spec, None, None, None)[: weight.ndim])
+    shard = _as_stored(sharding.shard_shape(weight.shape))
+    if weight.is_packed and shard[-1] % 2:
+        raise ValueError(
+            f"4-bit weights are packed in pairs, but a shard of one would have {shard[-1]} inputs. "
+            "Lower tensor_parallel_size."
+        )
+    cuts = zip(spec[-2:], shard[-2:], weight.group_shape, strict=True)
+    of_groups = PartitionSpec(*spec[:-2], *(None if part % group else axis for axis, part, group in cuts))
+    specs = {
+        "values": PartitionSpec(*spec),
+        "scales": of_groups,
+        "zero_points": of_groups,
+        "order": PartitionSpec(*spec[:-2]),
+        "input_scale": PartitionSpec(*spec[:-2]),
+    }
+    return weight.replace(**{name: own for name, own in specs.items() if getattr(weight, name) is not None})
+
+
+def _as_stored(per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Quantised experts are [experts, out, in], and float ones [experts, in, out]."""
+    return (per_axis[0], per_axis[2], per_axis[1]) if len(per_axis) == 3 else per_axis
 
 
 def plan_layout(

@@ -19,12 +19,15 @@ from pagejax.models.decoder import Decoder
 from pagejax.models.families.shared import Family
 from pagejax.models.loading import hub, orbax_files, safetensors_files, settings
 from pagejax.models.loading.dummy import load_dummy
-from pagejax.models.loading.loader import Loader
+from pagejax.models.loading.loader import Forms, Loader, Targets
 from pagejax.models.loading.staging import restore_if_interrupted
+from pagejax.models.quantization import choose_forms, load_weights
 from pagejax.models.registry import build_abstract_module
-from pagejax.models.sharding import Axes, plan_layout
+from pagejax.models.sharding import Axes, plan_layout, target_on
 
 _DTYPES = ("float32", "bfloat16", "float16")
+
+ShardingOf = Callable[[str, tuple[int, ...]], Sharding]  # by a weight's dotted name and shape
 
 _logger = logging.getLogger(__name__)
 
@@ -40,14 +43,17 @@ class ModelSource:
     dtype: np.dtype  # the checkpoint's
     _module: CausalLM = dataclasses.field(repr=False)
     _loader: Loader | None = dataclasses.field(repr=False)
+    quantization: str | None = None  # the method that the checkpoint names, such as "awq"
+    _quantized: Forms = dataclasses.field(default_factory=dict, repr=False)  # the checkpoint's
 
     @property
     def shape(self) -> ModelShape:
         return self._module.shape
 
-    def bind(self, mesh: Mesh, dtype: DTypeLike, expert_parallel: bool = False) -> "BoundModel":
+    def bind(
+        self, mesh: Mesh, dtype: DTypeLike, expert_parallel: bool = False, quantization: str | None = None
+    ) -> "BoundModel":
         """Lays the model out over a ("data", "tensor") mesh with Auto axes. Allocates nothing."""
-        dtype = _checked_dtype(dtype)
         weights = {
             name: _shape_and_axes(name, variable) for name, variable in variables(self._module).items()
         }
@@ -58,16 +64,26 @@ class ModelSource:
             if axis
         ]
         layout = plan_layout(mesh, self.shape, dimensions, expert_parallel)
-        targets = {
-            name: jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, layout.spec(*axes)))
-            for name, (shape, axes) in weights.items()
-        }
+        targets = self._targets(
+            dtype, quantization, lambda name, _: NamedSharding(mesh, layout.spec(*weights[name][1]))
+        )
         return BoundModel(self, unflatten(targets), self._module.with_layout(layout))
+
+    def _targets(self, dtype: DTypeLike, quantization: str | None, sharding_of: ShardingOf) -> Targets:
+        dtype = _checked_dtype(dtype)
+        forms = choose_forms(self._module, self._quantized, self.quantization, quantization)
+        targets = {}
+        for name, variable in variables(self._module).items():
+            shape, is_wide = variable.get_value().shape, variable.get_metadata().get("float32")
+            floats = jax.ShapeDtypeStruct(shape, jnp.float32 if is_wide else dtype)
+            weight = forms[name].replace(dtype=dtype) if name in forms else floats
+            targets[name] = target_on(weight, sharding_of(name, shape))
+        return targets
 
     def _load(self, abstract_params: Params, seed: int) -> Params:
         if self._loader is None:
             raise ValueError("This model was opened with weights=False. Open it again to load its weights.")
-        return unflatten(self._loader.load(flatten(abstract_params), seed))
+        return unflatten(load_weights(self._loader, flatten(abstract_params), seed))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,6 +157,7 @@ def open_model(
         dtype=jnp.dtype(dtype or (loader.dtype if loader else "float32")),
         _module=module,
         _loader=loader,
+        _quantized=loader.quantized if loader else {},
     )
 
 
@@ -159,8 +176,9 @@ def load_model(
     model: str | os.PathLike[str] | ModelSource,
     *,
     dtype: DTypeLike = jnp.float32,
-    sharding: Sharding | Callable[[str, tuple[int, ...]], Sharding] | None = None,
+    sharding: Sharding | ShardingOf | None = None,
     seed: int = 0,
+    quantization: str | None = None,
 ) -> CausalLM:
     """The NNX module with its weights, for training or scoring without an engine.
 
@@ -172,17 +190,15 @@ def load_model(
       sharding: one for all weights, or a function of a weight's dotted name and shape. Shards load
         straight to their devices. By default everything goes to the first local device.
       seed: of the random weights of a model opened with `load_format="dummy"`.
+      quantization: "fp8", "int8" or "int4" quantises the weights as they load.
     """
     source = model if isinstance(model, ModelSource) else open_model(model)
     sharding = sharding or make_single_device_sharding(jax.local_devices()[0])
-    targets = {
-        name: jax.ShapeDtypeStruct(
-            leaf.shape,
-            _checked_dtype(dtype),
-            sharding=sharding if isinstance(sharding, Sharding) else sharding(name, leaf.shape),
-        )
-        for name, leaf in flatten(source._module.params).items()
-    }
+    targets = source._targets(
+        dtype,
+        quantization,
+        lambda name, shape: sharding if isinstance(sharding, Sharding) else sharding(name, shape),
+    )
     return source._module.with_params(source._load(unflatten(targets), seed))
 
 

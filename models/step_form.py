@@ -1,87 +1,94 @@
 """The weights as the step reads them. The params tree is their public form, and never follows this one."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.sharding import NamedSharding
 
 from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables
 from pagejax.models.decoder import Decoder
+from pagejax.models.quantization import float_target
+from pagejax.models.sharding import target_on, whole_groups
 from pagejax.models.source import BoundModel
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 
 StepWeights = list[jax.Array]
 """Flat, because flattening a tree in every step would slow its dispatch."""
 
 _FUSED = {".qkv_proj": (".q_proj", ".k_proj", ".v_proj"), ".gate_up_proj": (".gate_proj", ".up_proj")}
 
-_Shapes = tuple[jax.ShapeDtypeStruct, ...]
+_Targets = tuple[Any, ...]  # of a ShapeDtypeStruct, or a QuantizedWeight of such
 
 
 class StepForm:
     """The map between a bound model's params and its step's weights.
 
-    With `fuse`, the projections that share an input become one, each device's shards end to end.
+    With `fuse`, the projections that share an input become one, each device's shards end to end. Where the
+    edge of a shard or a part cuts a quantised weight's group, its scale is repeated for smaller groups.
     """
 
     def __init__(self, model: BoundModel, fuse: bool = False) -> None:
-        self._public = flatten(model.abstract_params)
+        public = flatten(model.abstract_params)
         self._module = model.module(model.abstract_params)
         if fuse:
-            self._module = _fused_module(self._module)
+            self._module = _fused_module(self._module, public)
         # For each weight of the step, the params that it is made of.
-        self._parts = {name: _parts_of(name) if fuse else (name,) for name in sorted(variables(self._module))}
-        self.copied = frozenset(self._public.keys() - self._parts.keys())
-        self.abstract = [_joined_shape(self._shapes(parts)) for parts in self._parts.values()]
+        names = sorted(variables(self._module))
+        self._parts = {name: (name,) if name in public else _parts_of(name) for name in names}
+        self._targets = {name: tuple(public[part] for part in parts) for name, parts in self._parts.items()}
+        own = {name: _joined(targets) for name, targets in self._targets.items()}
+        self.copied = frozenset(name for name in public if name not in own or own[name] != public[name])
+        self.abstract, self._structure = jax.tree.flatten(own)
 
     def from_params(self, params: Params, *, consume: bool = False) -> StepWeights:
         """`params` has the dtypes and shardings of the model's `abstract_params`.
 
         `consume` deletes each array once it is copied, so that the model is never held twice.
         """
-        leaves, weights = flatten(params), []
-        for parts in self._parts.values():
-            arrays = [leaves[part] for part in parts]
-            if len(parts) == 1:
-                weights += arrays
+        public, weights = flatten(params), []
+        for name, parts in self._parts.items():
+            given = [public[part] for part in parts]
+            if parts[0] not in self.copied:
+                weights += given
                 continue
             with jax.set_mesh(None):  # the caller's may be active
-                weights.append(_joiner(self._shapes(parts))(*arrays).block_until_ready())
-            for array in arrays if consume else ():
+                weights.append(jax.block_until_ready(_joiner(self._targets[name])(*given)))
+            for array in jax.tree.leaves(given) if consume else ():
                 array.delete()
-        return weights
+        return jax.tree.leaves(weights)
 
     def to_params(self, weights: StepWeights) -> Params:
-        leaves: dict[str, jax.Array] = {}
+        public: dict[str, Any] = {}
         with jax.set_mesh(None):
-            for parts, weight in zip(self._parts.values(), weights, strict=True):
-                arrays = [weight] if len(parts) == 1 else _splitter(self._shapes(parts))(weight)
-                leaves.update(zip(parts, arrays, strict=True))
-        return unflatten(dict(sorted(leaves.items())))
+            for name, weight in jax.tree.unflatten(self._structure, weights).items():
+                parts = self._parts[name]
+                split = _splitter(self._targets[name])(weight) if parts[0] in self.copied else [weight]
+                public.update(zip(parts, split, strict=True))
+        return unflatten(dict(sorted(public.items())))
 
     def module(self, weights: Sequence[jax.Array | jax.ShapeDtypeStruct]) -> CausalLM:
         """The step's module over these arrays, tracers or shapes."""
-        return self._module.with_params(unflatten(dict(zip(self._parts, weights, strict=True))))
-
-    def _shapes(self, parts: tuple[str, ...]) -> _Shapes:
-        return tuple(self._public[part] for part in parts)
+        return self._module.with_params(unflatten(jax.tree.unflatten(self._structure, weights)))
 
 
 def can_fuse(module: CausalLM) -> TypeGuard[Decoder]:
     return type(module) is Decoder
 
 
-def _fused_module(module: CausalLM) -> CausalLM:
+def _fused_module(module: CausalLM, public: dict[str, Any]) -> CausalLM:
     if not can_fuse(module):
         raise ValueError("fuse_weights is for the built-in families. Leave it out for a model of your own.")
     config, layout = module.config, module.layout
     # KV heads that are too few to shard are replicated, and cannot join the sharded queries.
-    fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads")
-    return nnx.eval_shape(lambda: Decoder(config, fuse_qkv=fuse_qkv, fuse_mlp=True)).with_layout(layout)
+    fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads") and _can_join(public, ".qkv_proj")
+    fuse_mlp = _can_join(public, ".gate_up_proj")
+    return nnx.eval_shape(lambda: Decoder(config, fuse_qkv=fuse_qkv, fuse_mlp=fuse_mlp)).with_layout(layout)
 
 
 def _parts_of(name: str) -> tuple[str, ...]:
@@ -91,31 +98,102 @@ def _parts_of(name: str) -> tuple[str, ...]:
     return (name,)
 
 
-def _output_axis(parts: _Shapes) -> int:
-    """Dense weights are [out, in] and biases [out], but the experts' are [experts, in, out]."""
-    return 2 if parts[0].ndim == 3 else 0
+def _can_join(public: dict[str, Any], fused: str) -> bool:
+    """Whether, in every layer, the parts of this fused weight differ in nothing but their rows."""
+    first, *_ = _FUSED[fused]
+    for name in (name for name in public if first in name):
+        parts = [public[part] for part in _parts_of(name.replace(first, fused)) if part in public]
+        if len(set(map(_all_but_rows, parts))) > 1:
+            return False
+    return True
 
 
-def _joined_shape(parts: _Shapes) -> jax.ShapeDtypeStruct:
-    if len(parts) == 1:
-        return parts[0]
-    shape, axis = list(parts[0].shape), _output_axis(parts)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    return jax.ShapeDtypeStruct(shape, parts[0].dtype, sharding=parts[0].sharding)
+def _all_but_rows(part: Any) -> Hashable:
+    if not isinstance(part, QuantizedWeight):
+        return None
+    if part.order is not None or part.input_scale is not None:
+        return object()  # each part reads the input in a way of its own
+    return jax.tree.map(lambda leaf: leaf.dtype, part.replace(group_shape=(1, part.group_shape[1])))
+
+
+def _float_sharding(target: Any) -> NamedSharding:
+    return (float_target(target) if isinstance(target, QuantizedWeight) else target).sharding
+
+
+@functools.lru_cache(maxsize=64)
+def _regrouped(parts: _Targets) -> _Targets:
+    """Quantised parts in common groups, which neither a shard's edge nor a part's cuts."""
+    if not isinstance(parts[0], QuantizedWeight):
+        return parts
+    sharding = _float_sharding(parts[0])
+    rows, columns = whole_groups(parts[0], sharding)
+    if len(parts) > 1:
+        # A scale for a whole tensor becomes one for each row, which every kernel reads.
+        heights = [part.group_shape[0] if part.scales.shape[-2] > 1 else 1 for part in parts]
+        rows = math.gcd(*heights, *(_shard_width(part) for part in parts))
+    regroup = functools.partial(QuantizedWeight.regrouped, group_shape=(rows, columns))
+    return tuple(target_on(jax.eval_shape(regroup, part), sharding) for part in parts)
+
+
+def _output_axis(weight: Any) -> int:
+    """Of its arrays. Float weights are [out, in], biases [out], and the experts' [experts, in, out]."""
+    return -2 if isinstance(weight, QuantizedWeight) or weight.ndim == 2 else -1
+
+
+def _shard_width(part: Any) -> int:
+    leaf = jax.tree.leaves(part)[0]
+    return int(leaf.sharding.shard_shape(leaf.shape)[_output_axis(part)])
+
+
+def _concatenate(*weights: Any) -> Any:
+    if len(weights) == 1:
+        return weights[0]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, _output_axis(weights[0])), *weights)
+
+
+def _regroup_as(weights: Sequence[Any], targets: _Targets) -> list[Any]:
+    pairs = zip(weights, targets, strict=True)
+    return [w.regrouped(t.group_shape) if isinstance(w, QuantizedWeight) else w for w, t in pairs]
+
+
+@functools.lru_cache(maxsize=64)
+def _joined(parts: _Targets) -> Any:
+    own = _regrouped(parts)
+    return own[0] if len(own) == 1 else target_on(jax.eval_shape(_concatenate, *own), _float_sharding(own[0]))
 
 
 @functools.lru_cache(maxsize=32)
-def _joiner(parts: _Shapes) -> Callable[..., jax.Array]:
-    return _on_each_device(lambda *shards: jnp.concatenate(shards, _output_axis(parts)), parts[0].sharding)
+def _joiner(parts: _Targets) -> Callable[..., Any]:
+    own, joined = _regrouped(parts), _joined(parts)
+    concatenate = _on_each_device(_concatenate, own, joined)
+    return jax.jit(lambda *weights: concatenate(*_regroup_as(weights, own)), out_shardings=_shardings(joined))
 
 
 @functools.lru_cache(maxsize=32)
-def _splitter(parts: _Shapes) -> Callable[[jax.Array], list[jax.Array]]:
-    axis, sharding = _output_axis(parts), parts[0].sharding
-    edges = list(itertools.accumulate(sharding.shard_shape(part.shape)[axis] for part in parts[:-1]))
-    return _on_each_device(lambda shard: jnp.split(shard, edges, axis), sharding)
+def _splitter(parts: _Targets) -> Callable[[Any], list[Any]]:
+    own, axis = list(_regrouped(parts)), _output_axis(parts[0])
+
+    def split_shard(weight: Any) -> list[Any]:
+        if len(own) == 1:
+            return [weight]
+
+        def split(array: jax.Array, *pieces: jax.ShapeDtypeStruct) -> list[jax.Array]:
+            return list(
+                lax.split(array, [p.sharding.shard_shape(p.shape)[axis] for p in pieces], array.ndim + axis)
+            )
+
+        return jax.tree.transpose(jax.tree.structure(weight), None, jax.tree.map(split, weight, *own))
+
+    split = _on_each_device(split_shard, (_joined(parts),), own)
+    return jax.jit(lambda weight: _regroup_as(split(weight), parts), out_shardings=_shardings(list(parts)))
 
 
-def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
-    sharded = jax.shard_map(function, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)
-    return jax.jit(sharded, out_shardings=sharding)
+def _shardings(targets: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, targets)
+
+
+def _on_each_device(function: Callable[..., Any], inputs: _Targets, outputs: Any) -> Callable[..., Any]:
+    in_specs, out_specs = jax.tree.map(lambda leaf: leaf.sharding.spec, (inputs, outputs))
+    return jax.shard_map(
+        function, mesh=_float_sharding(inputs[0]).mesh, in_specs=in_specs, out_specs=out_specs
+    )

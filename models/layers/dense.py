@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 from pagejax.models.config import DecoderConfig
 from pagejax.models.sharding import Axes, MeshLayout
 from pagejax.pallas_kernels.matmul.dense import dense_matmul
+from pagejax.pallas_kernels.matmul.quantized.api import quantized_matmul
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -23,27 +25,59 @@ ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def linear(x: jax.Array, weight: jax.Array, layout: MeshLayout, dtype: DTypeLike | None = None) -> jax.Array:
-    """[tokens, in] times [out, in] gives [tokens, out], in `dtype` if there is one."""
+def linear(
+    x: jax.Array,
+    weight: Weight,
+    layout: MeshLayout,
+    dtype: DTypeLike | None = None,
+    axes: Axes = (None, None),
+) -> jax.Array:
+    """[tokens, in] times [out, in] of these logical axes gives [tokens, out], in `dtype` if there is one."""
+    if isinstance(weight, QuantizedWeight) and layout.mesh is not None and layout.mesh.size > 1:
+        return _per_shard(x, weight, layout, dtype, axes)
     token_shards, weight_shards = layout.num_shards("tokens"), layout.num_shards("heads")
     return dense_matmul(
         x, weight, layout.platform, token_shards=token_shards, weight_shards=weight_shards, dtype=dtype
     )
 
 
-def param(shape: tuple[int, ...], axes: Axes | None = None) -> nnx.Param[jax.Array]:
-    """A placeholder: modules are built under `eval_shape`, and get their values from `with_params`."""
-    return nnx.Param(lax.full(shape, 0, jnp.float32), logical_axes=axes)
+def _per_shard(
+    x: jax.Array, weight: Weight, layout: MeshLayout, dtype: DTypeLike | None, axes: Axes
+) -> jax.Array:
+    """XLA cannot partition the kernels of a quantised product."""
+    summed = layout.mesh_axes(axes[1]) if axes[1] else ()
+    weight, specs = layout.split(weight, axes)
+
+    def multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+        return jnp.asarray(
+            lax.psum(quantized_matmul(x, weight, layout.platform, dtype=dtype, split_over=summed), summed)
+        )
+
+    in_specs, out_specs = (layout.spec("tokens", axes[1]), specs), layout.spec("tokens", axes[0])
+    sharded = jax.shard_map(
+        multiply, mesh=layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+    return sharded(x, weight)
+
+
+def param(shape: tuple[int, ...], axes: Axes | None = None, **marks: bool) -> nnx.Param[jax.Array]:
+    """A placeholder: modules are built under `eval_shape`, and get their values from `with_params`.
+
+    Mark it `quantizable` if only `linear` reads it, and `float32` if it stays so in a 16-bit model.
+    """
+    return nnx.Param(lax.full(shape, 0, jnp.float32), logical_axes=axes, **marks)
 
 
 class Linear(nnx.Module):
-    def __init__(self, shape: tuple[int, int], axes: Axes, *, bias: bool = False) -> None:
-        self.weight = param(shape, axes)
+    def __init__(
+        self, shape: tuple[int, int], axes: Axes, *, bias: bool = False, keep_float: bool = False
+    ) -> None:
+        self.weight = param(shape, axes, quantizable=not keep_float)
         self.bias = param(shape[:1], axes[:1]) if bias else None
-        self.output_axis = axes[0]
+        self.axes = axes
 
     def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
-        y = layout.constrain(linear(x, self.weight[...], layout), "tokens", self.output_axis)
+        y = layout.constrain(linear(x, self.weight[...], layout, axes=self.axes), "tokens", self.axes[0])
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -68,22 +102,33 @@ class Embedding(nnx.Module):
 
     def __call__(self, ids: jax.Array, layout: MeshLayout) -> jax.Array:
         if self.axis is None or layout.num_shards(self.axis) == 1:
-            return jnp.take(self.weight[...], ids, axis=0, mode="clip")
+            return _rows(self.weight[...], ids)
+        table, specs = layout.split(self.weight[...], (self.axis, None))
         mesh_axes = layout.mesh_axes(self.axis)
 
         # Spelled out, because XLA is free to partition a lookup by gathering the whole table.
-        def look_up_in_shard(table: jax.Array, ids: jax.Array) -> jax.Array:
+        def look_up_in_shard(table: Weight, ids: jax.Array) -> jax.Array:
             rows = ids - lax.axis_index(mesh_axes) * len(table)
             is_here = (rows >= 0) & (rows < len(table))
-            found = jnp.where(is_here[:, None], jnp.take(table, rows, axis=0, mode="clip"), 0)
+            found = jnp.where(is_here[:, None], _rows(table, rows), 0)
             return jnp.asarray(lax.psum(found, mesh_axes))
 
         return jax.shard_map(
             look_up_in_shard,
             mesh=layout.mesh,
-            in_specs=(layout.spec(self.axis, None), layout.spec("tokens")),
+            in_specs=(specs, layout.spec("tokens")),
             out_specs=layout.spec("tokens", None),
-        )(self.weight[...], ids)
+        )(table, ids)
+
+    def project(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
+        """The float32 product with each row, as a head."""
+        return linear(x, self.weight[...], layout, jnp.float32, (self.axis, None))
+
+
+def _rows(table: Weight, ids: jax.Array) -> jax.Array:
+    return (
+        table.take(ids) if isinstance(table, QuantizedWeight) else jnp.take(table, ids, axis=0, mode="clip")
+    )
 
 
 class Norm(nnx.Module):

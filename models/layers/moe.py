@@ -91,23 +91,25 @@ class MixtureOfExperts(nnx.Module):
                 y = lax.psum_scatter(y, "data", tiled=True)
             return y if layout.mesh is None else jnp.asarray(lax.psum(y, "tensor"))
 
-        arguments = (x, routed_by, is_live, self.router, self.experts)
+        experts, specs = _split(self.experts, layout)
+        arguments = (x, routed_by, is_live, self.router, experts)
         if layout.mesh is None:
             return on_shard(*arguments)
         tokens = layout.spec("tokens", None)
-        in_specs = (tokens, tokens, layout.spec("tokens"), layout.spec(), _specs(self.experts, layout))
+        in_specs = (tokens, tokens, layout.spec("tokens"), layout.spec(), specs)
         return jax.shard_map(
             on_shard, mesh=layout.mesh, in_specs=in_specs, out_specs=tokens, check_vma=False
         )(*arguments)
 
 
-def _specs(experts: ExpertWeights, layout: MeshLayout) -> ExpertWeights:
-    """The same tree with the PartitionSpec of each weight."""
-    return jax.tree.map(
-        lambda weight: layout.spec(*weight.get_metadata()["logical_axes"]),
-        experts,
-        is_leaf=lambda node: isinstance(node, nnx.Variable),
-    )
+def _split(experts: ExpertWeights, layout: MeshLayout) -> list[ExpertWeights]:
+    """The two trees that `layout.split` makes of the weights."""
+    weights, structure = jax.tree.flatten(experts, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    pairs = [layout.split(each.get_value(), each.get_metadata()["logical_axes"]) for each in weights]
+    return [
+        structure.unflatten(each.replace(value) for each, value in zip(weights, values, strict=True))
+        for values in zip(*pairs, strict=True)
+    ]
 
 
 def _mix(
@@ -120,7 +122,9 @@ def _mix(
     sizes = (groups == jnp.arange(count)[:, None]).sum(axis=1, dtype=jnp.int32)
 
     def multiply(rows: jax.Array, weights: jax.Array) -> jax.Array:
-        return grouped_matmul(rows, weights, sizes, layout.platform)
+        return grouped_matmul(
+            rows, weights, sizes, layout.platform, split_over=layout.mesh_axes("expert_mlp")
+        )
 
     rows = experts(x[order // chosen.shape[1]], jnp.minimum(groups[order], count - 1), multiply, layout)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)

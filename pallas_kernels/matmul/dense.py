@@ -27,8 +27,9 @@ def dense_matmul(
 ) -> jax.Array:
     """[tokens, out], in `dtype` if there is one. With no platform it suits any device and sharding."""
     if isinstance(weight, QuantizedWeight):
-        is_whole = token_shards == weight_shards == 1
-        return quantized_matmul(x, weight, platform if is_whole else None, dtype=dtype)
+        return quantized_matmul(
+            x, weight, platform if token_shards == weight_shards == 1 else None, dtype=dtype
+        )
     if platform == "cpu":
         if token_shards == weight_shards == 1 and cpu.serves_linear(x, weight):
             return cpu.linear(x, weight).astype(dtype or jnp.result_type(x, weight))

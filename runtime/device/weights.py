@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pagejax.models import BoundModel
-from pagejax.models.causal_lm import Params, check_shapes
+from pagejax.models.causal_lm import Params, check_shapes, unflatten
+from pagejax.models.quantization import float_target, quantizer
 from pagejax.models.step_form import StepForm, StepWeights
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 
 
 class UnavailableError(RuntimeError):
@@ -66,25 +68,51 @@ class Weights:
             self._weights = self._form.from_params(self._model.load_params(self._seed), consume=True)
 
     def _adopt(self, params: Params, version: int) -> None:
-        targets, structure = jax.tree.flatten(self._model.abstract_params)
-        leaves = _checked_leaves(self._model.abstract_params, params)
-        borrowed = list(_borrowed(self._model.abstract_params, leaves, self._form).values())
-        weights = self._form.from_params(jax.tree.unflatten(structure, _place(leaves, targets)))
+        abstract = self._model.abstract_params
+        targets, given = _by_name(abstract), _checked(abstract, params)
+        borrowed = [array for array, _ in _borrowed(targets, given, self._form)]
+        given |= {name: _quantized(given[name], targets[name]) for name in _to_quantize(targets, given)}
+        leaves, structure = jax.tree.flatten(targets)
+        placed = jax.tree.unflatten(structure, _place(jax.tree.leaves(given), leaves))
+        weights = self._form.from_params(unflatten(placed))
         self._are_the_models = self._is_lent = False
         self._weights, self._watched, self.version = weights, borrowed, version
 
 
 def bytes_to_place(abstract: Params, params: Params | None, form: StepForm) -> int:
     """The memory per device that the weights will take beyond what the caller's arrays already do."""
-    borrowed = {} if params is None else _borrowed(abstract, _checked_leaves(abstract, params), form)
-    targets = [target for name, target in _by_name(abstract).items() if name not in borrowed]
-    return sum(math.prod(t.sharding.shard_shape(t.shape)) * t.dtype.itemsize for t in targets)
+    borrowed = [] if params is None else _borrowed(_by_name(abstract), _checked(abstract, params), form)
+    return sum(map(_shard_bytes, form.abstract)) - sum(_shard_bytes(target) for _, target in borrowed)
 
 
-def _borrowed(abstract: Params, leaves: list[Any], form: StepForm) -> dict[str, jax.Array]:
-    """The caller's arrays that the step reads where they are."""
-    pairs = zip(_by_name(abstract).items(), leaves, strict=True)
-    return {name: leaf for (name, target), leaf in pairs if _fits(leaf, target) and name not in form.copied}
+def _shard_bytes(target: jax.ShapeDtypeStruct) -> int:
+    return int(math.prod(target.sharding.shard_shape(target.shape)) * target.dtype.itemsize)
+
+
+def _borrowed(
+    targets: dict[str, Any], given: dict[str, Any], form: StepForm
+) -> list[tuple[jax.Array, jax.ShapeDtypeStruct]]:
+    """The caller's arrays that the step reads where they are, and their targets."""
+    names = targets.keys() - form.copied - set(_to_quantize(targets, given))
+    leaves = (jax.tree.leaves({name: tree[name] for name in names}) for tree in (given, targets))
+    return [(leaf, target) for leaf, target in zip(*leaves, strict=True) if _fits(leaf, target)]
+
+
+def _to_quantize(targets: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    return [name for name in targets if _is_quantized(targets[name]) and not _is_quantized(given[name])]
+
+
+def _quantized(floats: Any, target: QuantizedWeight) -> QuantizedWeight:
+    """Waits for each weight, so that only one is ever held cast or resharded."""
+    (placed,) = _place([floats], [float_target(target)])
+    with jax.set_mesh(None):
+        weight = quantizer(target)(placed)
+    jax.block_until_ready(weight)
+    return weight
+
+
+def _is_quantized(weight: Any) -> bool:
+    return isinstance(weight, QuantizedWeight)
 
 
 def _is_deleted(array: jax.Array) -> bool:
@@ -104,21 +132,45 @@ def _equivalent(first: jax.sharding.Sharding, second: jax.sharding.Sharding, ndi
     return first.is_equivalent_to(second, ndim)
 
 
-def _checked_leaves(abstract: Params, params: Params) -> list[Any]:
-    """The leaves of `params` in the order of `abstract`, whose names and shapes they must have."""
+def _checked(abstract: Params, params: Params) -> dict[str, Any]:
+    """The weights of `params` by name. They must have the names and shapes of `abstract`."""
     expected, given = _by_name(abstract), _by_name(params)
-    for name, leaf in given.items():
-        if not isinstance(leaf, jax.Array | np.ndarray) or not jnp.issubdtype(leaf.dtype, np.floating):
-            raise ValueError(f"params {name} must be an array of floats, not {getattr(leaf, 'dtype', leaf)}.")
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            raise ValueError(f"params {name} was donated or deleted.")
+    for name, weight in given.items():
+        for leaf in jax.tree.leaves(weight):
+            is_array = isinstance(leaf, jax.Array | np.ndarray)
+            if not is_array or not (_is_quantized(weight) or jnp.issubdtype(leaf.dtype, np.floating)):
+                raise ValueError(
+                    f"params {name} must be an array of floats, not {getattr(leaf, 'dtype', leaf)}."
+                )
+            if isinstance(leaf, jax.Array) and leaf.is_deleted():
+                raise ValueError(f"params {name} was donated or deleted.")
     found, wanted = ({name: leaf.shape for name, leaf in tree.items()} for tree in (given, expected))
     check_shapes(found, wanted, "The params tree")
-    return [given[name] for name in expected]
+    return {name: _in_form(name, given[name], target) for name, target in expected.items()}
+
+
+def _in_form(name: str, weight: Any, target: Any) -> Any:
+    """A float can be quantised, but a quantised weight must be in the form that the step was compiled for."""
+    if not _is_quantized(weight):
+        if _is_quantized(target) and target.input_scale is not None:
+            raise ValueError(
+                f"params {name} is a float, but this checkpoint has static activation scales, which only "
+                "calibration can renew. Open the unquantised model with the option quantization instead."
+            )
+        return weight
+    weight = weight.replace(dtype=target.dtype)
+    forms = [jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), each) for each in (weight, target)]
+    if forms[0] != forms[1]:
+        held = f"{target.kind} in groups of {target.group_shape}" if _is_quantized(target) else "floats"
+        raise ValueError(
+            f"params {name} is quantised ({weight.kind} in groups of {weight.group_shape}), but not in this "
+            f"engine's form ({held}). Give floats, or open the engine with the same quantization."
+        )
+    return weight
 
 
 def _by_name(tree: Params) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_quantized)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 

@@ -45,6 +45,9 @@ class EngineOptions:
         "Of weights and activations. auto is float32 on a CPU, else the checkpoint's.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
+    quantization: str | None = _option(
+        None, str, "fp8, int8 or int4 quantises the weights as they load. A quantised checkpoint needs none."
+    )
     logprobs_mode: str = _option(
         "raw_logprobs",
         str,

@@ -19,6 +19,7 @@ def grouped_matmul(
     platform: str | None,
     *,
     interpret: object = False,
+    split_over: tuple[str, ...] = (),  # see `quantized_matmul`
 ) -> jax.Array:
     """[rows, out]. Rows past the last group hold junk. With no platform it is differentiable.
 
@@ -26,7 +27,9 @@ def grouped_matmul(
     What the Mosaic kernel does not serve goes to Triton, or where JAX has none to XLA's loop.
     """
     if isinstance(weights, QuantizedWeight):
-        return quantized.quantized_matmul(x, weights, platform, group_sizes, interpret=interpret)
+        return quantized.quantized_matmul(
+            x, weights, platform, group_sizes, interpret=interpret, split_over=split_over
+        )
     match platform:
         case "tpu":
             return lax.ragged_dot(x, weights, group_sizes)

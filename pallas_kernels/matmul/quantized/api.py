@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from pagejax.pallas_kernels.matmul.quantized import cpu, reference
@@ -16,16 +17,24 @@ def quantized_matmul(
     *,
     dtype: DTypeLike | None = None,
     interpret: object = False,
+    split_over: tuple[str, ...] = (),
 ) -> jax.Array:
     """[rows, out], in `dtype` or else in that of `x`.
 
     With a platform, the arguments are one device's. With none it suits any device and sharding, rounds no
     activation, and can be differentiated by `x`.
+
+    Inside `shard_map`, `split_over` names the mesh axes that may split `in`. A weight's `order` is never
+    split, since it reaches into the other shards of `x`.
     """
     dtype = dtype or x.dtype
     # A backend meets no order, and may round the activations whenever the weight names a scheme for them.
     if weight.order is not None:
-        x, weight = _in_stored_order(x, weight.order, group_sizes), weight.replace(order=None)
+        order, width = weight.order, x.shape[1]
+        if order.shape[-1] > width:
+            order = lax.dynamic_slice_in_dim(order, lax.axis_index(split_over) * width, width, axis=-1)
+            x = lax.all_gather(x, split_over, axis=1, tiled=True)
+        x, weight = _in_stored_order(x, order, group_sizes), weight.replace(order=None)
     if x.dtype == jnp.float32:
         weight = weight.replace(activations=None, activation_group=None, input_scale=None)
     if platform == "cpu" and cpu.serves(x, weight):

@@ -75,6 +75,20 @@ class QuantizedWeight:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def regrouped(self, group_shape: tuple[int, int]) -> Self:
+        """The same weight in groups that each lie within one of its own, or back in those that it had."""
+        if group_shape == self.group_shape:
+            return self
+
+        def regroup(array: jax.Array) -> jax.Array:
+            for axis in (-2, -1):
+                starts = np.arange(0, self.stored_shape[axis], group_shape[axis])
+                array = jnp.take(array, starts // self.group_shape[axis], axis=axis, mode="clip")
+            return array
+
+        scales, zero_points = jax.tree.map(regroup, (self.scales, self.zero_points))
+        return self.replace(scales=scales, zero_points=zero_points, group_shape=group_shape)
+
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The float weight, of this `shape`. It is worked out in float32 and rounded once."""
         floats = self._floats().astype(dtype or self.dtype)

@@ -91,7 +91,7 @@ def draw_up(
         options.model, load_format=options.load_format, weights=params is None, config=options.hf_config_path
     )
     target = choose_target(options, make_mesh(options, devices), source.dtype)
-    model = source.bind(target.mesh, target.dtype, expert_parallel=options.enable_expert_parallel)
+    model = source.bind(target.mesh, target.dtype, options.enable_expert_parallel, options.quantization)
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)

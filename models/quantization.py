@@ -1,0 +1,123 @@
+"""Which weights of a model are quantised, and how float ones become so."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pagejax.models.causal_lm import CausalLM, variables
+from pagejax.models.decoder import Decoder
+from pagejax.models.loading.loader import Forms, Loader, Targets
+from pagejax.pallas_kernels.matmul.quantized.quantize import SCHEMES, form_of, quantize
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
+
+_TABLES = ("lm_head.weight", "embed_tokens.weight")  # the first that a model has is its head
+# In every scheme. It is half the bytes of bfloat16, and fewer bits would cost more there than anywhere.
+_HEAD_SCHEME = "int8"
+_DUMMY_INPUT_SCALE = 1 / 16  # their activations stay near 1
+
+
+def choose_forms(module: CausalLM, stored: Forms, method: str | None, quantization: str | None) -> Forms:
+    """The form of each weight that is quantised: that of the files, or else by the scheme asked for."""
+    if (stored or quantization) and not isinstance(module, Decoder):
+        raise ValueError("Quantised weights are for the built-in families, and not for a model of your own.")
+    shapes = quantizable_shapes(module)
+    if stored:
+        _check_method(stored, method, quantization)
+        return {name: form for name, form in stored.items() if name in shapes}
+    if quantization is None:
+        return {}
+    if quantization not in SCHEMES:
+        raise ValueError(
+            f"quantization is {quantization!r}, but this checkpoint is not quantised. "
+            f"To quantise it while it loads, choose one of {', '.join(SCHEMES)}."
+        )
+    head = next(name for name in _TABLES if name in shapes)
+    forms = {name: form_of(quantization, shape) for name, shape in shapes.items() if name not in _TABLES}
+    return forms | {head: form_of(_HEAD_SCHEME, shapes[head])}
+
+
+def quantizable_shapes(module: CausalLM) -> dict[str, tuple[int, ...]]:
+    """The float shapes of the weights that the module can hold quantised."""
+    weights = variables(module).items()
+    return {name: each.get_value().shape for name, each in weights if name in _TABLES or _is_multiplied(each)}
+
+
+def _is_multiplied(variable: Any) -> bool:
+    """Whether its layer only ever hands it to `dense_matmul` or `grouped_matmul`."""
+    metadata = variable.get_metadata()
+    axes = metadata.get("logical_axes") or ()
+    return bool(metadata.get("quantizable")) or (len(axes) == 3 and axes[0] == "experts")
+
+
+def _check_method(stored: Forms, method: str | None, quantization: str | None) -> None:
+    """vLLM's users name the checkpoint's own method, or one of its kernels for that."""
+    ((kind, _),) = collections.Counter(form.kind for form in stored.values()).most_common(1)
+    asked = (quantization or kind).lower().removesuffix("_marlin").replace("_", "-")
+    if asked not in (kind, method):
+        raise ValueError(
+            f"quantization is {quantization!r}, but this checkpoint is quantised already, to {kind}"
+            f"{f' by {method}' * bool(method)}. Leave it out, or use the model's unquantised release."
+        )
+
+
+def float_target(target: QuantizedWeight) -> jax.ShapeDtypeStruct:
+    """The float weight that a target stands for, on the same devices."""
+    sharding = target.values.sharding
+    if isinstance(sharding, NamedSharding) and target.ndim == 3:
+        experts, rows, columns = sharding.spec
+        sharding = sharding.update(spec=PartitionSpec(experts, columns, rows))
+    return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=sharding)
+
+
+@functools.lru_cache(maxsize=64)
+def quantizer(target: QuantizedWeight) -> Callable[[jax.Array], QuantizedWeight]:
+    """One program for all weights of a form. It takes a `float_target`."""
+
+    def quantize_weight(weight: jax.Array) -> QuantizedWeight:
+        # Without calibration, an order has no purpose.
+        rounded = quantize(weight, target.replace(order=None))
+        if (order := target.order) is not None:
+            rounded = rounded.replace(
+                order=jnp.broadcast_to(jnp.arange(order.shape[-1], dtype=order.dtype), order.shape)
+            )
+        if (scale := target.input_scale) is not None:
+            rounded = rounded.replace(input_scale=jnp.full(scale.shape, _DUMMY_INPUT_SCALE, scale.dtype))
+        return rounded
+
+    return jax.jit(quantize_weight, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, target))
+
+
+def load_weights(loader: Loader, targets: Targets, seed: int) -> dict[str, Weight]:
+    """Rounds what the files hold as floats. Only the largest weight's worth of those exists at once."""
+    rounded = {
+        name: target
+        for name, target in targets.items()
+        if isinstance(target, QuantizedWeight) and name not in loader.quantized
+    }
+    weights: dict[str, Weight] = {}
+    with jax.set_mesh(None):  # the caller's may be active
+        for batch in _batches({name: float_target(target) for name, target in rounded.items()}):
+            floats: dict[str, Any] = loader.load(batch, seed)
+            weights |= jax.block_until_ready(
+                {name: quantizer(rounded[name])(floats.pop(name)) for name in batch}
+            )
+    weights |= loader.load({name: target for name, target in targets.items() if name not in rounded}, seed)
+    return {name: weights[name] for name in targets}
+
+
+def _batches(targets: Mapping[str, jax.ShapeDtypeStruct]) -> Iterator[Targets]:
+    """Small weights go together, since each call of a loader may open a whole checkpoint."""
+    room = limit = max((target.size for target in targets.values()), default=0)
+    batch: Targets = {}
+    for name, target in sorted(targets.items(), key=lambda item: -item[1].size):  # while memory is emptiest
+        if target.size > room:
+            yield batch
+            batch, room = {}, limit
+        batch[name], room = target, room - target.size
+    if batch:
+        yield batch
