@@ -1,8 +1,7 @@
 """The protocol between a model and the engine, and the dense forward that follows from it."""
 
-import dataclasses
 import functools
-from typing import Any, Literal, Protocol, Self, overload
+from typing import Any, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,38 +11,14 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pagejax.models.config import ModelShape
-from pagejax.models.layer_cache import PagedKV
-from pagejax.models.layers.dense import soft_capped
+from pagejax.models.context import Attend as Attend
+from pagejax.models.context import DenseContext
+from pagejax.models.context import StepContext as StepContext
+from pagejax.models.layer_cache import LayerCache, PagedKV
 from pagejax.models.sharding import MeshLayout
 
 Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves
-
-
-class Attend(Protocol):
-    """Causal attention over each token's own sequence. A model calls it once for each of its layers."""
-
-    def __call__(
-        self,
-        layer: int,
-        q: jax.Array,  # [tokens, heads, head_dim]
-        k: jax.Array,  # [tokens, kv_heads, head_dim]
-        v: jax.Array,  # [tokens, kv_heads, head_dim]
-        *,
-        scale: float | None = None,
-        sliding_window: int | None = None,
-        soft_cap: float | None = None,
-    ) -> jax.Array: ...  # [tokens, heads, head_dim]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)  # hashable, as the function that it stands for is
-class StepContext:
-    """The engine's `attend`, with what else a layer may want to know of the step."""
-
-    attend: Attend
-    is_live: jax.Array  # bool [tokens]; the rest pads the bucket
-
-    def __call__(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-        return self.attend(layer, q, k, v, **options)
+_FLOATS = ("float64", "float32", "bfloat16", "float16")
 
 
 class CausalLM(nnx.Module):
@@ -65,8 +40,8 @@ class CausalLM(nnx.Module):
         raise NotImplementedError
 
     @property
-    def layer_caches(self) -> tuple[PagedKV, ...]:
-        """What each layer keeps, by the number that it gives `attend`. By default all are alike."""
+    def layer_caches(self) -> tuple[LayerCache, ...]:
+        """What each layer keeps, by its number in `attend` or `recur`. By default all are alike."""
         shape = self.shape
         return (PagedKV(num_kv_heads=shape.num_kv_heads, head_dim=shape.head_dim),) * shape.num_layers
 
@@ -158,7 +133,9 @@ def _dense_forward(
         module = nnx.merge(graph, state)
         mask = jnp.ones(ids.shape, bool) if mask is None else mask
         positions = jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
-        hidden = module.hidden_states(ids.ravel(), positions.ravel(), _dense_attention(positions, mask))
+        floats = [leaf for leaf in jax.tree.leaves(state) if leaf.dtype.name in _FLOATS]
+        context = DenseContext(module.layer_caches, positions, mask, max(floats, key=jnp.size).dtype)
+        hidden = module.hidden_states(ids.ravel(), positions.ravel(), context)
         return module.logits(hidden).reshape(*ids.shape, -1), hidden.reshape(*ids.shape, -1)
 
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((state, token_ids))]
@@ -170,33 +147,6 @@ def _dense_forward(
     with jax.sharding.use_abstract_mesh(mesh):
         logits, hidden = jax.sharding.auto_axes(forward, out_sharding=(spec, spec))(state, token_ids, mask)
     return logits, hidden
-
-
-def _dense_attention(positions: jax.Array, mask: jax.Array) -> Attend:
-    """Attention within each row of a [batch, length] rectangle of tokens."""
-    distance = positions[:, :, None] - positions[:, None, :]
-    causal = (distance >= 0) & mask[:, None, :]
-
-    def attend(
-        layer: int,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        *,
-        scale: float | None = None,
-        sliding_window: int | None = None,
-        soft_cap: float | None = None,
-    ) -> jax.Array:
-        _, num_kv_heads, head_dim = k.shape
-        grouped = q.reshape(*mask.shape, num_kv_heads, -1, head_dim)
-        k, v = (x.reshape(*mask.shape, num_kv_heads, head_dim) for x in (k, v))
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-        scores = soft_capped(scores * (head_dim**-0.5 if scale is None else scale), soft_cap)
-        visible = causal if sliding_window is None else causal & (distance < sliding_window)
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, np.finfo(np.float32).min))
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
-
-    return attend
 
 
 def _name(path: tuple[Any, ...]) -> str:

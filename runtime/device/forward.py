@@ -1,8 +1,7 @@
 """The jitted step: unpack the batch, run the model over the paged cache, pick the greedy tokens."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,12 +9,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pagejax.models.causal_lm import CausalLM, StepContext
-from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
+from pagejax.models.causal_lm import CausalLM
+from pagejax.models.context import Site, StepContext
+from pagejax.pallas_kernels import PagedBatch
 from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.batch import query_lens
 from pagejax.pallas_kernels.ragged import expand_counts
+from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
 from pagejax.runtime.device import sampler
+from pagejax.runtime.device.layer_calls import LayerCalls
+from pagejax.runtime.device.setup.cache_plan import CachePlan
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,27 +53,19 @@ def forward(
     state: StepState,
     buffer: jax.Array,
     *,
-    abstract_caches: Sequence[KVCache],
+    plan: CachePlan,
     bucket: Bucket,
     mesh: Mesh,
     interpret: bool,
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
     unpack = per_rank(functools.partial(_unpack, bucket), mesh)
-    page_table, batch, token_ids, positions, is_live, row_tokens, rows = unpack(
+    page_table, batch, states, token_ids, positions, is_live, row_tokens, rows = unpack(
         buffer, state.page_table, state.last_tokens
     )
-    caches = [
-        dataclasses.replace(cache, buffers=buffers)
-        for cache, buffers in zip(abstract_caches, state.caches, strict=True)
-    ]
-
-    def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-        options |= {"decode_only": bucket.decode_only, "interpret": interpret}
-        out, caches[layer] = _sharded_attention(q, k, v, caches[layer], batch, mesh, tuple(options.items()))
-        return jnp.asarray(out)
-
-    hidden = model.hidden_states(token_ids, positions, StepContext(attend, is_live))
+    site = Site(model.layout.platform, bucket.decode_only, interpret)
+    calls = LayerCalls(plan, model.layout, site, list(state.caches), batch, states)
+    hidden = model.hidden_states(token_ids, positions, StepContext(calls.attend, calls.recur, is_live))
     with jax.named_scope("sample"):
         logits = logits_at(model, hidden, row_tokens, mesh)
         # A plain copy would get a GPU stream of its own, which cuts the step's command buffer in two.
@@ -78,7 +73,7 @@ def forward(
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(
             logits, rows, state.last_tokens, kept, state.hidden
         )
-    buffers = tuple(cache.buffers for cache in caches)
+    buffers = tuple(calls.buffers)
     return StepState(buffers, page_table, last_tokens, all_hidden), StepOutputs(tokens, logits, rows)
 
 
@@ -89,12 +84,14 @@ def logits_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh
 
 def _unpack(
     bucket: Bucket, buffer: jax.Array, page_table: jax.Array, last_tokens: jax.Array
-) -> tuple[jax.Array, PagedBatch, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, PagedBatch, RecurrentBatch, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
     inputs = StepInputs.split(buffer, bucket)
     page_table = write_table(page_table, inputs.table_indices, inputs.table_pages)
     batch = PagedBatch(page_table[inputs.slots], inputs.kv_lens, inputs.query_starts, inputs.num_seqs)
 
     lens = query_lens(batch)
+    read_slots = jnp.where(inputs.kv_lens == lens, NEW_SEQUENCE, inputs.slots)
+    states = RecurrentBatch(inputs.query_starts, inputs.num_seqs, read_slots, inputs.slots)
     seqs, indices, num_live = expand_counts(lens, bucket.num_tokens)
     is_live = jnp.arange(bucket.num_tokens) < num_live
     positions = jnp.where(is_live, (inputs.kv_lens - lens)[seqs] + indices, 0).astype(jnp.int32)
@@ -104,31 +101,7 @@ def _unpack(
     rows = inputs.row_controls.reshape(bucket.num_rows, NUM_CONTROLS)
     rows = rows.at[:, Controls._fields.index("position")].set(positions[inputs.row_tokens])
     rows = rows.at[:, Controls._fields.index("input_token")].set(token_ids[inputs.row_tokens])
-    return page_table, batch, token_ids, positions, is_live, inputs.row_tokens, rows
-
-
-# Jitted so that the layers share one trace.
-@functools.partial(jax.jit, static_argnames=("mesh", "options"))
-def _sharded_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    cache: KVCache,
-    batch: PagedBatch,
-    mesh: Mesh,
-    options: tuple[tuple[str, Any], ...],
-) -> tuple[jax.Array, KVCache]:
-    def on_shard(
-        q: jax.Array, k: jax.Array, v: jax.Array, cache: KVCache, batch: PagedBatch
-    ) -> tuple[jax.Array, KVCache]:
-        return paged_attention(q, k, v, cache, batch._replace(num_seqs=batch.num_seqs[0]), **dict(options))
-
-    if (copies := mesh.shape["tensor"] // k.shape[1]) > 1:  # fewer KV heads than shards
-        k, v = jnp.repeat(k, copies, axis=1), jnp.repeat(v, copies, axis=1)
-    heads, pages = P("data", "tensor"), cache.partition_spec("data", "tensor")
-    in_specs = (heads, heads, heads, pages, P("data"))
-    sharded = jax.shard_map(on_shard, mesh=mesh, in_specs=in_specs, out_specs=(heads, pages), check_vma=False)
-    return sharded(q, k, v, cache, batch)
+    return page_table, batch, states, token_ids, positions, is_live, inputs.row_tokens, rows
 
 
 def _finish(

@@ -97,7 +97,7 @@ def _buffers_by_shape(blueprint: Blueprint) -> dict[jax.ShapeDtypeStruct, list[i
 
 def _specs(blueprint: Blueprint) -> tuple[P, P]:
     """How the backend shards any cache, and a batch, which stacks buffers along its second axis."""
-    spec = blueprint.abstract_caches[0].partition_spec("data", "tensor")
+    spec = next(iter(blueprint.cache.one_page.values())).partition_spec("data", "tensor")
     return spec, P("data", None, *tuple(spec)[1:])
 
 

@@ -95,7 +95,7 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
             b.step_form.module(params),
             state,
             buffer,
-            abstract_caches=b.abstract_caches,
+            plan=b.cache,
             bucket=bucket,
             mesh=target.mesh,
             interpret=target.interpret,

@@ -166,7 +166,7 @@ def make_router(blueprint: Blueprint) -> Router:
         max_num_batched_tokens=blueprint.batch.max_num_batched_tokens,
         policy=options.scheduling_policy,
         headroom_pages=options.headroom_pages,
-        enable_prefix_caching=options.enable_prefix_caching,
+        enable_prefix_caching=options.enable_prefix_caching and not blueprint.cache.has_state,
         num_host_pages=blueprint.pool.num_host_pages,
         **{name: getattr(options, name) for name in optional if getattr(options, name) is not None},
     )

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from pagejax.models import BoundModel, Params, open_model
 from pagejax.models.step_form import StepForm, can_fuse
-from pagejax.pallas_kernels import KVCache
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
 from pagejax.runtime.device.setup import memory, sizing
@@ -42,15 +41,11 @@ class Blueprint:
         return self.cache.pages_for(self.pool.max_model_len)
 
     @functools.cached_property
-    def abstract_caches(self) -> tuple[KVCache, ...]:
-        return self.cache.abstract(self.pool.num_pages)
-
-    @functools.cached_property
     def abstract_state(self) -> StepState:
         on_each_rank, batch = self.target.on_each_rank, self.batch
         hidden_size = self.model.source.shape.hidden_size
         return StepState(
-            caches=tuple(cache.buffers for cache in self.abstract_caches),
+            caches=self.cache.abstract(self.pool.num_pages, batch.max_num_seqs),
             page_table=on_each_rank((batch.max_num_seqs, self.table_width)),
             last_tokens=on_each_rank((batch.max_num_seqs,)),
             hidden=on_each_rank((batch.max_num_batched_tokens, hidden_size), self.target.dtype),
@@ -95,7 +90,11 @@ def draw_up(
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)
-    cache = CachePlan(step_form.module(step_form.abstract).layer_caches, target, batch.page_size)
+    module = step_form.module(step_form.abstract)
+    cache = CachePlan(module.layer_caches, target, module.layout, batch.page_size)
+    for name in ("num_speculative_tokens", "host_cache_gb"):
+        if cache.has_state and getattr(options, name):
+            raise ValueError(f"{name} does not work with a model that keeps recurrent state. Leave it out.")
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {

@@ -49,6 +49,7 @@ def check_kernel(blueprint: Blueprint) -> None:
                 page_size=page.page_size,
                 dtype=target.dtype,
                 cache_dtype=target.cache_dtype,
+                value_dim=page.value_dim,
                 interpret=target.interpret,
                 device=target.mesh.local_devices[0],
             )
