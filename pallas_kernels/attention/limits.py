@@ -12,7 +12,8 @@ class Limits:
     floats: tuple[str, ...] = ("bfloat16", "float16", "float32")  # every backend serves 8-bit caches too
     mixes_floats: bool = True  # the cache's float may be another than the queries'
     min_page_size: int = 1
-    max_head_dim: int | None = None
+    max_head_dim: int | None = None  # also of a latent's V
+    max_latent_dim: int | None = None
     max_group: int | None = None  # query heads per KV head
     lacks: tuple[str, ...] = ("sinks", "read-only calls", "a latent cache", "an FP8 cache")
 
@@ -33,8 +34,12 @@ class Limits:
             _refuse(
                 backend, f"needs a page_size of at least {self.min_page_size}, got {page_size}", "Raise it"
             )
-        if head_dim > (self.max_head_dim or head_dim):
-            _refuse(backend, f"serves a head_dim up to {self.max_head_dim}, got {head_dim}")
+        widths = [("head_dim", head_dim, self.max_head_dim)]
+        if value_dim is not None:
+            widths = [("latent", head_dim, self.max_latent_dim), ("value_dim", value_dim, self.max_head_dim)]
+        for name, width, most in widths:
+            if width > (most or width):
+                _refuse(backend, f"serves a {name} up to {most}, got {width}")
 
     def check_queries(self, backend: str, group: int, dtype: np.dtype, cache_dtype: np.dtype) -> None:
         self._check_float(backend, dtype)

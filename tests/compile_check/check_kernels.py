@@ -21,8 +21,9 @@ def test_kernel_compiles_and_updates_the_cache_in_place(target, case):
     # What the device really holds, the padding of its tiles included, is what the engine budgets for.
     held = compiled.memory_analysis().alias_size_in_bytes
     assert held <= 1.01 * hlo.bytes_per_device(cache)
-    if cache.dtype == "int8":
-        in_bfloat16 = NUM_PAGES * cache.page_size * cache.num_kv_heads * cache.head_dim * 4
+    if cache.dtype.itemsize == 1:
+        width = cache.head_dim * (1 if cache.value_dim else 2)
+        in_bfloat16 = NUM_PAGES * cache.page_size * cache.num_kv_heads * width * 2
         assert held <= 0.57 * in_bfloat16
 
 

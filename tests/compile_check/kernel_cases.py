@@ -7,6 +7,7 @@ from pagejax.pallas_kernels.attention.tpu.backend import MAX_PAGE_TABLE_ENTRIES
 
 NUM_PAGES = 1021  # a prime, so that no other array has the cache's size
 MAX_SEQS = 256
+FP8 = "float8_e4m3fn"
 
 CASES = {
     "9_on_3_of_64": {"heads": (9, 3, 64)},
@@ -20,6 +21,19 @@ CASES = {
     "decodes": {"heads": (28, 4, 128), "tokens": 256, "decode_only": True},
     "int8_one_kv_head": {"heads": (8, 1, 128), "cache_dtype": "int8"},
     "int8_under_float32": {"heads": (9, 3, 64), "dtype": "float32", "cache_dtype": "int8"},
+    "fp8": {"heads": (32, 8, 128), "cache_dtype": FP8},
+    "sinks_of_gpt_oss": {"heads": (64, 8, 64), "sliding_window": 128, "has_sinks": True},
+    "heads_of_512": {"heads": (32, 4, 512)},
+    "float32_of_512": {"heads": (8, 1, 512), "dtype": "float32"},
+    "reading_fp8_of_512": {"heads": (8, 2, 512), "cache_dtype": FP8, "writes": False},
+    "latent": {"heads": (128, 1, 576), "value_dim": 512},
+    "fp8_latent_decodes": {
+        "heads": (64, 1, 576),
+        "value_dim": 512,
+        "cache_dtype": FP8,
+        "tokens": 256,
+        "decode_only": True,
+    },
 }
 
 
@@ -32,6 +46,9 @@ def trace_attention(
     cache_dtype=None,
     page_size=16,
     max_pages=512,
+    value_dim=None,
+    has_sinks=False,
+    writes=True,
     **options,
 ):
     """The traced call, with its cache donated, and that cache's shapes."""
@@ -41,10 +58,13 @@ def trace_attention(
 
     q_heads, kv_heads, head_dim = heads
     sizes = (NUM_PAGES, page_size, kv_heads, head_dim)
-    cache = jax.eval_shape(lambda: new_kv_cache(*sizes, cache_dtype or dtype, backend))
+    cache = jax.eval_shape(lambda: new_kv_cache(*sizes, cache_dtype or dtype, backend, value_dim=value_dim))
     cache = jax.tree.map(lambda buffer: on_chip(buffer.shape, buffer.dtype), cache)
     q, kv = on_chip((tokens, q_heads, head_dim), dtype), on_chip((tokens, kv_heads, head_dim), dtype)
     shapes = ((MAX_SEQS, max_pages), (MAX_SEQS,), (MAX_SEQS + 1,), ())
     batch = PagedBatch(*(on_chip(shape, "int32") for shape in shapes))
-    attend = jax.jit(lambda *arrays: paged_attention(*arrays, **options), donate_argnums=3)
-    return attend.trace(q, kv, kv, cache, batch), cache
+    k, sinks = kv if writes else None, on_chip((q_heads,), "float32") if has_sinks else None
+    attend = jax.jit(
+        lambda *arrays: paged_attention(*arrays[:5], sinks=arrays[5], **options), donate_argnums=3
+    )
+    return attend.trace(q, k, None if value_dim else k, cache, batch, sinks), cache

@@ -14,4 +14,14 @@ def test_kernel_lowers_with_the_cache_aliased(chip, case):
         traced, cache = trace_attention("tpu", None, **CASES[case])
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "@tpu_custom_call" in text
-    assert text.count("#stablehlo.output_operand_alias") >= len(cache.buffers)
+    num_written = len(cache.buffers) * CASES[case].get("writes", True)
+    assert text.count("#stablehlo.output_operand_alias") == num_written
+
+
+def test_a_latent_beyond_the_vector_memory_is_refused():
+    chip = AbstractMesh((), (), abstract_device=AbstractDevice("TPU v4", 1, "tpu"))
+    with (
+        jax.sharding.use_abstract_mesh(chip),
+        pytest.raises(ValueError, match=r"128 query heads of 576.*has 16"),
+    ):
+        trace_attention("tpu", None, **CASES["latent"])

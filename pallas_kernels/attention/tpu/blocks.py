@@ -1,6 +1,6 @@
 """The TPU kernel's traffic with the cache: blocks of pages come into VMEM, and new tokens go back.
 
-Everything here runs inside the kernel. Memory is addressed in strips of tokens (see `tpu_backend`), so every
+Everything here runs inside the kernel. Memory is addressed in strips of tokens (see `backend.py`), so every
 DMA and every dynamic index falls on a leading axis, where the chip asks for no alignment.
 """
 
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pagejax.pallas_kernels.attention.quantize import FP8, widen
 from pagejax.pallas_kernels.attention.tpu.tiling import LANES
 
 _PAGES_PER_TURN = 4  # of a DMA loop, whose branch costs as much as starting a DMA
@@ -50,12 +52,13 @@ def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockMover:
-    """Each tuple holds the values and, for an int8 cache, then the scales."""
+    """Each tuple holds the values and, for an 8-bit cache, then the scales."""
 
     page_table: Ref  # SMEM [max_seqs * max_pages]
     max_pages: int
     cache: tuple[Ref, ...]  # HBM [pages, strips per page, strip or 1, lanes]
-    new: tuple[Ref, ...]  # VMEM [strips per tile, strip, lanes]
+    form: np.dtype  # the cache's dtype
+    new: tuple[Ref, ...]  # VMEM [strips per tile, strip, lanes]; empty in a call that only reads
     slots: tuple[Ref, ...]  # VMEM [slots, strips per block, strip or 1, lanes]
     fetched: Ref  # DMA semaphores [slots]
     written: Ref  # DMA semaphores [slots]
@@ -117,6 +120,8 @@ class BlockMover:
         """The lanes from `lane` on of the first `size` tokens in a slot: [size, lanes]."""
         lane = lane if isinstance(lane, int) else pl.multiple_of(lane, LANES)
         strips = self.slots[0][slot, : size // self.strip, :, pl.ds(lane, lanes)]
+        if self.form == FP8:  # not every chip shifts integers of 16 bits
+            strips = widen(strips, FP8, jnp.float32)
         return strips.astype(dtype).reshape(size, -1)  # type: ignore[no-any-return]
 
     def load_scales(self, slot: jax.Array, size: int, column: int) -> jax.Array:

@@ -47,10 +47,11 @@ class TileKernel:
     """Row `token * group + i` of a KV head is the `i`th of its query heads for that token of the tile."""
 
     q: Ref  # VMEM [kv_heads, rows, lanes]
-    out: Ref  # likewise
+    sinks: Ref | None  # VMEM [kv_heads, rows, 128]
+    out: Ref  # like q, with fewer lanes for a latent
     segments: Segments
     softmax: Softmax
-    scales: Ref | None  # VMEM [2, kv_heads, 1, max_kv]: of K and V in the current block of an int8 cache
+    scales: Ref | None  # VMEM [2, kv_heads, 1, max_kv]: of K and V in the current block of an 8-bit cache
     mover: BlockMover
     tiling: Tiling
     options: AttentionOptions
@@ -108,7 +109,8 @@ class TileKernel:
 
     def _write_and_attend(self, segment: jax.Array, block: Block) -> None:
         origin = self.segments.origin[segment]
-        self.mover.start_writes(block, origin + self.segments.start[segment], origin)
+        if self.mover.new:
+            self.mover.start_writes(block, origin + self.segments.start[segment], origin)
         attend = functools.partial(self._attend_block, segment, block)
         decode = functools.partial(attend, self.tiling.decode)
         if self.tiling.prefill is None:
@@ -155,7 +157,7 @@ class TileKernel:
     ) -> None:
         """One step of the online softmax, for the window's own rows."""
         heads, rows = pl.ds(first_head, window.heads), pl.ds(first_row, window.rows)
-        lanes = self.q.shape[2]
+        lanes = self.out.shape[2]
         k, v = self._load_kv(block, window, first_head)
         scores = _dot("hqd,hkd->hqk", self.q[heads, rows].astype(k.dtype), k)
         if self.scales is not None:
@@ -183,17 +185,17 @@ class TileKernel:
     def _load_kv(
         self, block: Block, window: Window, first_head: jax.Array | int
     ) -> tuple[jax.Array, jax.Array]:
-        """K and V, each [heads, kv, lanes]: the first and the last lanes of each head."""
+        """K and V, each [heads, kv, lanes]: a head's first and last lanes, or both a latent's first."""
         values, lanes = self.mover.slots[0], self.q.shape[2]
         width, dtype = values.shape[-1] // self.num_heads, jnp.promote_types(self.q.dtype, values.dtype)
 
-        def load(offset: int) -> jax.Array:
+        def load(offset: int, lanes: int) -> jax.Array:
             starts = ((first_head + i) * width + offset for i in range(window.heads))
             return jnp.stack(
                 [self.mover.load(block.slot, window.kv, start, lanes, dtype) for start in starts]
             )
 
-        return load(0), load(width - lanes)
+        return load(0, lanes), load(width - lanes, self.out.shape[2])
 
     def _logits(self, scores: jax.Array) -> jax.Array:
         scale, cap = self.options.scale, self.options.soft_cap
@@ -213,6 +215,9 @@ class TileKernel:
     def _reset(self, head: jax.Array) -> None:
         for ref, value in zip(self.softmax, (_LOWEST_MAX, 0, 0), strict=True):
             ref[head] = jnp.full(ref.shape[1:], value, jnp.float32)
+        if self.sinks is not None:  # a first key, with no value
+            self.softmax.max[head] = jnp.maximum(self.sinks[head] * _LOG2_E, _LOWEST_MAX)
+            self.softmax.sum[head] = jnp.ones(self.sinks.shape[1:], jnp.float32)
 
     def _normalize(self, head: jax.Array) -> None:
         total = self.softmax.sum[head]

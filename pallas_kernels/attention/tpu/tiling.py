@@ -60,7 +60,9 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def choose_tiling(q: jax.Array, cache: StoredKV, max_context: int, options: AttentionOptions) -> Tiling:
+def choose_tiling(
+    q: jax.Array, cache: StoredKV, max_context: int, has_sinks: bool, options: AttentionOptions
+) -> Tiling:
     """The caller's block sizes where given, else the chip's targets; both rounded to what it can tile."""
     generation = pltpu.get_tpu_info().generation if pltpu.is_tpu_device() else 0
     targets, hints = _TARGETS.get(generation, _Targets()), options.block_sizes
@@ -84,9 +86,17 @@ def choose_tiling(q: jax.Array, cache: StoredKV, max_context: int, options: Atte
     # Per token of a tile: two buffers each of q, the output and the new K and V, and the softmax's state.
     lanes = round_up(head_dim, LANES)
     token_bytes = q_heads * (4 * lanes * q.dtype.itemsize + 4 * (lanes + 2 * LANES)) + 2 * kv_bytes
+    token_bytes += has_sinks * q_heads * 2 * 4 * LANES
     fitting = _power_of_two_below((targets.vmem_bytes - block_bytes) // token_bytes)
     tokens = hints.prefill_q or min(_power_of_two_below(targets.tile_rows // group), fitting)
     tokens = round_up(min(tokens, num_tokens), SUBLANES)
+    buffer_bytes = block_bytes + tokens * token_bytes
+    if generation and buffer_bytes > (capacity := pltpu.get_tpu_info().vmem_capacity_bytes):
+        raise ValueError(
+            f"The tpu backend needs {buffer_bytes // _MIB} MiB of vector memory for {q_heads} query heads of "
+            f"{head_dim}, and this chip has {capacity // _MIB}. Raise tensor_parallel_size, lower any "
+            "block_sizes, or use the xla backend."
+        )
 
     # A group that does not divide the sublanes can straddle two registers.
     decode_rows = round_up(group, SUBLANES) + (SUBLANES if SUBLANES % group and group % SUBLANES else 0)
@@ -99,7 +109,7 @@ def choose_tiling(q: jax.Array, cache: StoredKV, max_context: int, options: Atte
         # A decode's products are tiny: with all heads at once, the latency of one hides behind the others.
         decode=Window(heads=cache.num_kv_heads, rows=decode_rows, kv=decode_kv),
         prefill=None if options.decode_only else prefill,
-        vmem_limit_bytes=block_bytes + tokens * token_bytes + temporaries,
+        vmem_limit_bytes=buffer_bytes + temporaries,
     )
 
 

@@ -31,7 +31,7 @@ from pagejax.pallas_kernels.attention.triton.tiles import (
     scatter,
     tile_rows,
 )
-from pagejax.pallas_kernels.attention.triton.tuning import Tiling
+from pagejax.pallas_kernels.attention.triton.tuning import Shape, Tiling
 from pagejax.pallas_kernels.attention.triton.write import write_one_token
 
 _MERGE_TILE_SIZE = 16384  # float32 values that one merging program loads at once
@@ -40,9 +40,11 @@ _MERGE_TILE_SIZE = 16384  # float32 values that one merging program loads at onc
 def attend_tiles(
     name: str,
     q: jax.Array,
+    sinks: jax.Array | None,
     buffers: Buffers,
     page_table: jax.Array,
     tiles: Tile,
+    shape: Shape,
     tiling: Tiling,
     options: AttentionOptions,
     *,
@@ -54,28 +56,28 @@ def attend_tiles(
 
     The others are those of `out`, or unset. If every tile has one token, it can write `new_rows` on the way.
     """
-    num_tokens, q_heads, head_dim = q.shape
-    kv_heads, max_tiles = buffers[0].shape[1], min(len(tiles.seq), num_tokens)
+    (num_tokens, q_heads, _), out_dim = q.shape, shape.out_dim
+    head_runs, max_tiles = q_heads // shape.tile_heads, min(len(tiles.seq), num_tokens)
     kv_len = longest_context(page_table, buffers, options)
     num_shares = min(
-        max(tiling.programs // kv_heads, 1), max_tiles * pl.cdiv(kv_len, min_split_tokens(tiling))
+        max(tiling.programs // head_runs, 1), max_tiles * pl.cdiv(kv_len, min_split_tokens(tiling))
     )
     padding = (num_tokens if first_padding is None else first_padding, num_tokens)
     splits, partial_ids, merges = split_keys(tiles, num_shares, tiling, padding)
 
     partial_rows = 2 * num_shares * tiling.q_tokens
     outputs = [
-        jax.ShapeDtypeStruct(q.shape, q.dtype),
-        jax.ShapeDtypeStruct((partial_rows, q_heads, head_dim), jnp.float32),
+        jax.ShapeDtypeStruct((num_tokens, q_heads, out_dim), q.dtype),
+        jax.ShapeDtypeStruct((partial_rows, q_heads, out_dim), jnp.float32),
         jax.ShapeDtypeStruct((partial_rows, q_heads), jnp.float32),
     ]
     kernel = _write_and_attend_kernel if new_rows else _attend_kernel
     *written, out, partials, log_sums = launch(
-        functools.partial(kernel, tiling=tiling, options=options),
+        functools.partial(kernel, shape=shape, tiling=tiling, options=options),
         name,
-        (kv_heads, len(partial_ids)),
+        (head_runs, len(partial_ids)),
         options,
-        inputs=(stack_plan(*splits, partial_ids), page_table, q, new_rows or buffers),
+        inputs=(stack_plan(*splits, partial_ids), page_table, q, sinks, new_rows or buffers),
         updated=[*(buffers if new_rows else ()), *([] if out is None else [out])],
         outputs=outputs if out is None else outputs[1:],
         num_warps=tiling.num_warps,
@@ -83,13 +85,13 @@ def attend_tiles(
         cost=estimate_cost(q, buffers, max_tiles, kv_len),
     )
 
-    group = q_heads // kv_heads
-    fitting = max(_MERGE_TILE_SIZE // (pl.next_power_of_2(group) * padded_dim(head_dim)), 1)
+    group = shape.tile_heads
+    fitting = max(_MERGE_TILE_SIZE // (pl.next_power_of_2(group) * padded_dim(out_dim)), 1)
     usual = pl.next_power_of_2(max(pl.cdiv(num_shares, max_tiles), 8))
     [out] = launch(
         functools.partial(_merge_kernel, group=group, stride=tiling.q_tokens, per_step=min(fitting, usual)),
         f"{name}_merge",
-        (kv_heads, num_shares),
+        (head_runs, num_shares),
         options,
         inputs=(stack_plan(*merges), partials, log_sums),
         updated=[out],
@@ -101,14 +103,19 @@ def _write_and_attend_kernel(
     plan_ref: Ref,
     table_ref: Ref,
     q_ref: Ref,
+    sinks_ref: Ref,
     new_refs: Sequence[Ref],
     *refs: Ref,
+    shape: Shape,
     tiling: Tiling,
     options: AttentionOptions,
 ) -> None:
-    """The last split of a sequence is the only reader of its one new token, so it can be the writer too."""
+    """The last split of a sequence is the only reader of its one new token, so it can be the writer too.
+
+    Where several programs share a KV head, each stores the same values before it reads them.
+    """
     cache_refs, out_refs = refs[: len(new_refs)], refs[len(new_refs) :]
-    kv_head, tile = pl.program_id(0), Tile(*read_plan(plan_ref, pl.program_id(1))[:-1])
+    kv_head, tile = _kv_head(shape), Tile(*read_plan(plan_ref, pl.program_id(1))[:-1])
 
     @pl.when((tile.num_tokens > 0) & (tile.first_position < tile.kv_end))
     def _() -> None:
@@ -116,31 +123,59 @@ def _write_and_attend_kernel(
 
     if not options.interpret:
         plgpu.debug_barrier()  # other threads of this program read what was just stored
-    _attend_kernel(plan_ref, table_ref, q_ref, cache_refs, *out_refs, tiling=tiling, options=options)
+    _attend_kernel(
+        plan_ref,
+        table_ref,
+        q_ref,
+        sinks_ref,
+        cache_refs,
+        *out_refs,
+        shape=shape,
+        tiling=tiling,
+        options=options,
+    )
+
+
+def _kv_head(shape: Shape) -> jax.Array:
+    return lax.div(pl.program_id(0), shape.group // shape.tile_heads)
 
 
 def _attend_kernel(
     plan_ref: Ref,
     table_ref: Ref,
     q_ref: Ref,
+    sinks_ref: Ref,  # or None
     cache_refs: Sequence[Ref],
     out_ref: Ref,
     partial_ref: Ref,
     log_sum_ref: Ref,
     *,
+    shape: Shape,
     tiling: Tiling,
     options: AttentionOptions,
 ) -> None:
-    kv_head = pl.program_id(0)
+    kv_head, first_head = _kv_head(shape), pl.program_id(0) * shape.tile_heads
     *fields, partial = read_plan(plan_ref, pl.program_id(1))
     tile = Tile(*fields)
 
     @pl.when(tile.num_tokens > 0)
     def _() -> None:
-        tokens, heads = tile_rows(tiling.q_tokens, q_ref.shape[1] // cache_refs[0].shape[1], kv_head)
+        tokens, heads = tile_rows(tiling.q_tokens, shape.tile_heads, first_head)
         is_live, rows = tokens < tile.num_tokens, (tile.first_token + tokens, heads)
-        q, positions = gather(q_ref, rows, is_live), tile.first_position + tokens
-        out, log_sum = attend_tile(q, positions, tile, kv_head, table_ref, cache_refs, tiling, options)
+        queries = [gather(q_ref, rows, is_live, part) for part in shape.key_parts]
+        sinks = None if sinks_ref is None else gather(sinks_ref, (heads,), None)
+        out, log_sum = attend_tile(
+            queries,
+            tile.first_position + tokens,
+            sinks,
+            tile,
+            kv_head,
+            table_ref,
+            cache_refs,
+            shape,
+            tiling,
+            options,
+        )
 
         @pl.when(partial == NOT_SPLIT)
         def _() -> None:
@@ -157,9 +192,9 @@ def _merge_kernel(
     plan_ref: Ref, partial_ref: Ref, log_sum_ref: Ref, out_ref: Ref, *, group: int, stride: int, per_step: int
 ) -> None:
     """A partial result has `stride` rows, one for each token of a tile. It reads `per_step` at a time."""
-    kv_head, merge = pl.program_id(0), Merge(*read_plan(plan_ref, pl.program_id(1)))
+    head_run, merge = pl.program_id(0), Merge(*read_plan(plan_ref, pl.program_id(1)))
     members = jnp.arange(pl.next_power_of_2(group))
-    heads, is_head = kv_head * group + members, members < group
+    heads, is_head = head_run * group + members, members < group
     empty = empty_softmax(len(members), padded_dim(out_ref.shape[2]))
 
     @pl.loop(merge.padding_start, merge.padding_end)

@@ -1,7 +1,8 @@
 """What the Triton kernels share: tiles, their masked loads and stores, and the launch.
 
 A tile is a few consecutive tokens of one sequence with all the query heads of one KV head, one
-(token, head) pair to a row, so that K and V are read once for the whole group.
+(token, head) pair to a row, so that K and V are read once for the whole group. Only a large group of wide
+heads is cut into several tiles.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,12 +29,14 @@ def padded_dim(head_dim: int) -> int:
     return max(pl.next_power_of_2(head_dim), MIN_DOT_SIDE)
 
 
-def _select(ref: Ref, index: Index, mask: jax.Array | None) -> tuple[Ref, jax.Array | None]:
+def _select(
+    ref: Ref, index: Index, mask: jax.Array | None, part: range | None = None
+) -> tuple[Ref, jax.Array | None]:
     """The elements at `index`, or the vectors there if it leaves out the last axis, padded for Triton."""
     if len(index) < len(ref.shape):
-        dim = ref.shape[-1]
+        first, dim = (part.start, len(part)) if part else (0, ref.shape[-1])
         columns = jnp.arange(padded_dim(dim))
-        index = (*(axis[..., None] for axis in index), columns)
+        index = (*(axis[..., None] for axis in index), columns + first if first else columns)
         mask = None if mask is None else mask[..., None]
         if len(columns) != dim:
             mask = columns < dim if mask is None else mask & (columns < dim)
@@ -41,9 +44,9 @@ def _select(ref: Ref, index: Index, mask: jax.Array | None) -> tuple[Ref, jax.Ar
     return ref.at[index], None if mask is None else jnp.broadcast_to(mask, index[0].shape)
 
 
-def gather(ref: Ref, index: Index, mask: jax.Array | None) -> jax.Array:
-    """`ref[index]`, and zero where `mask` is false. Memory that is masked out is never touched."""
-    view, mask = _select(ref, index, mask)
+def gather(ref: Ref, index: Index, mask: jax.Array | None, part: range | None = None) -> jax.Array:
+    """`ref[index]`, or a part of its columns. Where `mask` is false it is zero, and memory is not touched."""
+    view, mask = _select(ref, index, mask, part)
     return plgpu.load(view, mask=mask, other=None if mask is None else 0)
 
 
@@ -55,10 +58,10 @@ def scatter(ref: Ref, index: Index, values: jax.Array, mask: jax.Array) -> None:
     plgpu.store(view, values.astype(ref.dtype), mask=padded_mask)
 
 
-def tile_rows(num_tokens: int, group: int, kv_head: jax.Array) -> tuple[jax.Array, jax.Array]:
+def tile_rows(num_tokens: int, num_heads: int, first_head: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each row's token within the tile and its query head. Spare rows have tokens >= `num_tokens`."""
-    rows = jnp.arange(max(pl.next_power_of_2(num_tokens * group), MIN_DOT_SIDE))
-    return lax.div(rows, group), kv_head * group + lax.rem(rows, group)
+    rows = jnp.arange(max(pl.next_power_of_2(num_tokens * num_heads), MIN_DOT_SIDE))
+    return lax.div(rows, num_heads), first_head + lax.rem(rows, num_heads)
 
 
 def launch(

@@ -99,6 +99,7 @@ def test_sizes_that_are_no_power_of_two(backend):
         (8, 2, 128, "bfloat16"),
         (20, 1, 32, "float32"),
         (2, 1, 256, "float32"),
+        (8, 1, 512, "bfloat16"),
     ],
 )
 def test_head_shapes(backend, num_heads, num_kv_heads, head_dim, dtype):

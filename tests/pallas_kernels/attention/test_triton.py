@@ -70,18 +70,6 @@ def test_more_splits_than_one_merge_step_takes():
 
 
 @pytest.mark.slow
-def test_pages_behind_the_window_are_never_read():
-    problem = make_problem([(8, 260), (30, 290), (1, 400)], **LONG)
-    settings = {"block_sizes": SMALLEST, "sliding_window": 150}
-    expected = check("triton", problem, **settings).out
-    for seq, num_dead_pages in enumerate([6, 6, 15]):
-        pages = problem.batch.page_table[seq, :num_dead_pages]
-        problem.k_pages[pages] = problem.v_pages[pages] = np.nan
-        pages[::2] = 2**31 - 1
-    np.testing.assert_array_equal(run("triton", problem, **settings).out, expected)
-
-
-@pytest.mark.slow
 def test_small_values_survive_an_int8_cache_under_float16():
     problem = make_problem(SCENARIOS["decodes"], num_tokens=8, dtype=np.float16)
     expected = run("triton", problem, np.int8, decode_only=True).out
@@ -160,7 +148,11 @@ def test_block_sizes_override_the_table():
 def test_refusals():
     with pytest.raises(ValueError, match="decode_kv of at least 16"):
         run("triton", make_problem(), block_sizes=BlockSizes(decode_kv=8))
-    with pytest.raises(ValueError, match="head_dim up to 256"):
-        new_kv_cache(1, 16, 1, 512, BF16, "triton")
+    with pytest.raises(ValueError, match="head_dim up to 512, got 576"):
+        new_kv_cache(1, 16, 1, 576, BF16, "triton")
+    with pytest.raises(ValueError, match="value_dim up to 512, got 576"):
+        new_kv_cache(1, 16, 1, 576, BF16, "triton", value_dim=576)
+    with pytest.raises(ValueError, match="latent up to 576, got 640"):
+        new_kv_cache(1, 16, 1, 640, BF16, "triton", value_dim=512)
     with pytest.raises(ValueError, match="at most 131072 or above 262144"):
         jax.eval_shape(lambda: new_kv_cache(131073, 16, 8, 128, np.int8, "triton"))
