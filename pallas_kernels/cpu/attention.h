@@ -77,7 +77,7 @@ class TileAttention : AttentionProblem {
       for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
         const int64_t index = (tile_.first_token + token) * num_heads + head;
         const float top = std::max(sinks[head], kLowest), total = top != kLowest;  // a sink is a first key
-        rows.push_back({q + index * head_dim, out + index * value_dim, tile_.first_position + token, top, {total}});
+        rows.push_back({q + index * head_dim, out + index * value_dim, tile_.first_position + token, top, Floats{total}});
       }
     }
     // Blocks start at fixed positions, so that a token's result does not depend on its tile.
