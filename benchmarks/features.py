@@ -9,6 +9,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -117,27 +118,23 @@ def int8(args: argparse.Namespace) -> None:
     if args.text is None:
         print("  skipped: give --text")
         return
-    full = LLM(args.model, num_pages=512)
-    llms = {
-        "float32": full,
-        "int8": LLM(args.model, params=full.params, num_pages=512, kv_cache_dtype="int8"),
-    }
+    full, forms = LLM(args.model, num_pages=512), ("int8", "fp8")
+    llms = {name: LLM(args.model, params=full.params, num_pages=512, kv_cache_dtype=name) for name in forms}
     ids = full.get_tokenizer().encode(args.text.read_text(errors="replace"))[:8192]
     passages = [ids[start : start + 1024] for start in range(0, len(ids), 1024)]
     perplexity = {}
-    for name, llm in llms.items():
+    for name, llm in ({"float32": full} | llms).items():
         outputs = llm.generate(passages, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
         scores = [
             next(iter(each.values())).logprob for out in outputs for each in out.prompt_logprobs or () if each
         ]
         perplexity[name] = math.exp(-statistics.mean(scores))
-    change = 100 * (perplexity["int8"] / perplexity["float32"] - 1)
-    report(f"% change of perplexity from {perplexity['float32']:.2f}", change, at_most=2)
     job = random_job([128] * 32, [32] * 32)
-    seconds = race(
-        {"float32": lambda: run_pagejax(full, job), "int8": lambda: run_pagejax(llms["int8"], job)}
-    )
-    print(f"  speed against a float32 cache: {seconds['float32'] / seconds['int8']:.2f}")
+    for name, llm in llms.items():
+        change = 100 * (perplexity[name] / perplexity["float32"] - 1)
+        report(f"{name}: % change of perplexity from {perplexity['float32']:.2f}", change, at_most=2)
+        seconds = race({"float32": partial(run_pagejax, full, job), name: partial(run_pagejax, llm, job)})
+        print(f"  speed against a float32 cache: {seconds['float32'] / seconds[name]:.2f}")
 
 
 def overlap(args: argparse.Namespace) -> None:

@@ -66,7 +66,7 @@ class EngineOptions:
         0.9, float, "The share of the memory that JAX may use which the engine fills.", low=0.01
     )
     page_size: int | None = _option(None, int, "Tokens per KV page. Default: 16.", alias="block_size")
-    kv_cache_dtype: str = _option("auto", str, "auto is the same as dtype.", choices=("auto", "int8"))
+    kv_cache_dtype: str = _option("auto", str, "auto is the same as dtype.", choices=("auto", "int8", "fp8"))
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV pages of prompts that start alike.")
     host_cache_gb: float = _option(0.0, float, "Host memory for pages evicted from the prefix cache.", low=0)
 

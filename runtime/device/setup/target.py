@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from pagejax.pallas_kernels import gpu
 from pagejax.pallas_kernels.attention.backends import PLATFORMS, choose_backend
+from pagejax.pallas_kernels.attention.quantize import FP8, INT8
 from pagejax.runtime.values.options import EngineOptions
 
 _logger = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ def choose_target(options: EngineOptions, mesh: Mesh, checkpoint_dtype: np.dtype
         backend=backend,
         interpret=_choose_interpret(options.interpret, backend, platform, mesh.size),
         dtype=dtype,
-        cache_dtype=dtype if options.kv_cache_dtype == "auto" else jnp.dtype(options.kv_cache_dtype),
+        cache_dtype={"auto": dtype, "int8": INT8, "fp8": FP8}[options.kv_cache_dtype],
     )
 
 

@@ -132,15 +132,25 @@ def test_speculation_changes_no_token_and_poisons_no_page(folder, llm, dense):
     assert_greedy(dense, again, 6)
 
 
-def test_an_8_bit_cache_stays_close(folder, dense):
-    llm = small_llm(
-        folder, num_pages=32, kv_cache_dtype="int8", tensor_parallel_size=NUM_RANKS, max_num_seqs=1
-    )
+@pytest.mark.parametrize(
+    ("kv_cache_dtype", "limit"),
+    [pytest.param("int8", 0.05, marks=pytest.mark.slow), ("fp8", 0.2)],
+)
+def test_an_8_bit_cache_stays_close_and_comes_back_from_the_host(folder, dense, kv_cache_dtype, limit):
+    """FP8 rounds a normal value four times as coarsely as int8 does."""
+    sizes = {"num_pages": 16, "max_num_seqs": 1, "host_cache_gb": 0.001, "tensor_parallel_size": NUM_RANKS}
+    llm = small_llm(folder, kv_cache_dtype=kv_cache_dtype, **sizes)
     (output,) = generate(llm, prompt(1, 30), greedy(20, logprobs=0))
     tokens = output.outputs[0].token_ids
     found = [entry[token].logprob for entry, token in zip(output.outputs[0].logprobs, tokens, strict=True)]
     error = np.abs(found - log_softmax(output_logits(dense, output))[range(20), tokens])
-    assert 1e-4 < error.mean() < 0.05
+    assert 1e-4 < error.mean() < limit
+    generate(llm, prompt(2, 60), greedy(3))
+    (again,) = generate(llm, prompt(1, 30), greedy(20, logprobs=0))
+    assert again.num_cached_tokens == 28
+    assert again.outputs[0].cumulative_logprob == pytest.approx(
+        output.outputs[0].cumulative_logprob, abs=1e-4
+    )
 
 
 @pytest.mark.slow
