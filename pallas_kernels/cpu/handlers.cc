@@ -3,6 +3,7 @@
 #include "attention_many_heads.h"
 #include "linear.h"
 #include "parallel.h"
+#include "recurrent.h"
 
 namespace ffi = xla::ffi;
 using F32 = ffi::Buffer<ffi::F32>;
@@ -81,7 +82,52 @@ ffi::Error AttentionCall(ffi::ThreadPool pool, F32 q, F32 sinks, S32 page_table,
   return ffi::Error::Success();
 }
 
+// Runs `kernel` on each sequence of `plan` that has tokens, after clearing `out`. Its pool aliases a result.
+template <typename Kernel>
+ffi::Error Recur(ffi::ThreadPool& threads, const S32& plan, F32& out, int64_t work_per_token, const Kernel& kernel) {
+  std::vector<Run> runs;
+  int64_t work = 0;
+  for (const int32_t* row = plan.typed_data(); row < plan.typed_data() + plan.element_count(); row += 4) {
+    if (row[1] <= row[0]) continue;
+    runs.push_back({row[0], row[1], row[2], row[3]});
+    work += (row[1] - row[0]) * work_per_token;
+  }
+  std::fill_n(out.typed_data(), out.element_count(), 0.f);
+  const int64_t parts = kernel.tasks_per_run();
+  ParallelFor(threads, runs.size() * parts, work / kWorkPerThread,
+              [&](int64_t task) { kernel(runs[task / parts], task % parts); });
+  return ffi::Error::Success();
+}
+
+ffi::Error ConvolutionCall(ffi::ThreadPool threads, F32, S32 plan, F32 x, F32 weight, ffi::Result<F32> out,
+                           ffi::Result<F32> pool) {
+  const Convolution kernel{x.typed_data(),    weight.typed_data(), pool->typed_data(),
+                           out->typed_data(), x.dimensions()[1],   pool->dimensions()[1]};
+  return Recur(threads, plan, *out, weight.element_count(), kernel);
+}
+
+ffi::Error DeltaRuleCall(ffi::ThreadPool threads, F32, S32 plan, F32 q, F32 k, F32 v, F32 log_decay, F32 beta,
+                         ffi::Result<F32> out, ffi::Result<F32> pool) {
+  const auto keys = k.dimensions(), values = v.dimensions();
+  const DeltaRule kernel{q.typed_data(),    k.typed_data(),     v.typed_data(),    log_decay.typed_data(),
+                         beta.typed_data(), pool->typed_data(), out->typed_data(), keys[1],
+                         values[1],         keys[2],            values[2]};
+  return Recur(threads, plan, *out, values[1] * values[2] * keys[2], kernel);
+}
+
+// The pool and the plan come first, and the results are the output and the pool.
+auto BindRecurrence() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<S32>();
+}
+
 }  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_convolution, ConvolutionCall,
+                              BindRecurrence().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagejax_delta_rule, DeltaRuleCall,
+    BindRecurrence().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pagejax_linear, LinearCall,

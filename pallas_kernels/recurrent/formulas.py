@@ -1,0 +1,66 @@
+"""The delta rule of one head, for a token and for a chunk, in operations that XLA, Triton and a TPU share.
+
+A state S is float32 [value_dim, key_dim]. A token makes it `decay * S + u k^T`, and reads `S q` from that.
+Its update is `u = beta * (v - decay * S k)`. In a chunk, each update depends linearly on the earlier ones, so
+all follow from the inverse of one triangular matrix.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Tokens(NamedTuple):
+    """The inputs of the rule, with these shapes for a flat batch."""
+
+    q: jax.Array  # [tokens, key_heads, key_dim]
+    k: jax.Array  # likewise
+    v: jax.Array  # [tokens, value_heads, value_dim]
+    log_decay: jax.Array  # float32 [tokens, value_heads]
+    beta: jax.Array  # likewise
+
+
+def one_token(state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array]:
+    """The output and the next state. `v` and the output are columns, and all other inputs rows or scalars."""
+    state *= jnp.exp(token.log_decay)
+    state += (token.v - (state * token.k).sum(axis=-1, keepdims=True)) * (token.beta * token.k)
+    return (state * token.q).sum(axis=-1, keepdims=True), state
+
+
+def one_chunk(state: jax.Array, chunk: Tokens, is_own: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The outputs and the last state. All else is [tokens, n], and rows that are not `is_own` may be junk."""
+    q, k, v, log_decay, beta = (jnp.where(is_own, x.astype(jnp.float32), 0) for x in chunk)
+    row, column = (lax.broadcasted_iota(jnp.int32, (len(q), len(q)), axis) for axis in (0, 1))
+    so_far_by_column = jnp.where(row <= column, log_decay, 0).sum(axis=0, keepdims=True)
+    so_far = jnp.where(row == column, so_far_by_column, 0).sum(axis=1, keepdims=True)
+    between = jnp.exp(jnp.where(row >= column, so_far - so_far_by_column, -jnp.inf))
+
+    inverse = _inverse(beta * between * _product(k, k, 1, 1), row, column)
+    updates = _product(inverse, beta * (v - jnp.exp(so_far) * _product(k, state, 1, 1)))
+    out = jnp.exp(so_far) * _product(q, state, 1, 1) + _product(between * _product(q, k, 1, 1), updates)
+    # As a row, since a TPU kernel broadcasts along one axis at a time.
+    kept = jnp.exp(jnp.broadcast_to(log_decay, k.shape).sum(axis=0, keepdims=True))
+    return out, kept * state + _product(jnp.exp(log_decay.sum() - so_far) * updates, k, 0, 0)
+
+
+def joins_blocks(row: jax.Array, column: jax.Array, size: int) -> jax.Array:
+    """Where a lower triangle joins two diagonal blocks of `size`, a power of two, to one of twice that."""
+    return (row > column) & ((row ^ column) >= size) & ((row ^ column) < 2 * size)
+
+
+def _inverse(lower: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    """The inverse of 1 plus what is below the diagonal, by doubling the blocks that are inverted.
+
+    The shorter series of powers would cancel huge terms where keys repeat.
+    """
+    inverse = jnp.where(row == column, 1.0, jnp.where(joins_blocks(row, column, 1), -lower, 0))
+    for level in range(1, (len(lower) - 1).bit_length()):
+        corners = jnp.where(joins_blocks(row, column, 2**level), lower, 0)
+        inverse -= _product(_product(inverse, corners), inverse)
+    return inverse
+
+
+def _product(a: jax.Array, b: jax.Array, a_axis: int = 1, b_axis: int = 0) -> jax.Array:
+    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), preferred_element_type=jnp.float32)
