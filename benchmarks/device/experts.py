@@ -11,8 +11,7 @@ import numpy as np
 from benchmarks.device import ceilings, engine_job, steps
 from benchmarks.device.context import Context, check_target
 from pagejax import LLM
-from pagejax.models import decoder
-from pagejax.models.layers import moe
+from pagejax.models.layers import block, moe
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -51,12 +50,12 @@ def recorded_group_sizes() -> Iterator[list[np.ndarray]]:
         jax.debug.callback(lambda sizes: recorded.append(np.array(sizes)), sizes)
         return multiply(x, weights, sizes, *more, **options)
 
-    decoder._after_attention.clear_cache()
+    block._after_mixing.clear_cache()
     try:
         with mock.patch.object(moe, "grouped_matmul", record):
             yield recorded
     finally:
-        decoder._after_attention.clear_cache()
+        block._after_mixing.clear_cache()
 
 
 def _experts_per_layer(llm: LLM, sizes: list[np.ndarray], batch: int, length: int) -> float:
