@@ -15,7 +15,7 @@ from pagejax.models.loading.safetensors_files import ENTRY_FILES, weight_files
 from pagejax.models.loading.settings import GENERATION_FILE
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-_OTHER_VOCABULARIES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt")
+_OTHER_VOCABULARIES = ("tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json", "merges.txt")
 _TOKENIZER_NAMES = (
     "tokenizer.json",
     *_OTHER_VOCABULARIES,

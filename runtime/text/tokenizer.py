@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from pagejax.errors import ContextLengthError, InvalidRequestError, check_text
+from pagejax.runtime.text.byte_level import byte_level_alphabet
 from pagejax.runtime.text.tokenizer_files import load_pretrained
 
 _STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")  # as surrogateescape leaves them
@@ -174,12 +175,4 @@ class Tokenizer:
             return str(after[len(before) :]).encode()
         if self._has_byte_fallback:
             return bytes.fromhex(piece[3:5])  # of "<0xF0>"
-        return bytes(map(_byte_level_alphabet().__getitem__, piece))
-
-
-@functools.cache
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable Latin-1 byte as itself, and the others from U+0100 on."""
-    chars = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    printable = [ord(char) for char in chars if ord(char) < 256]
-    return dict(zip(chars, printable + sorted(set(range(256)) - set(printable)), strict=True))
+        return bytes(map(byte_level_alphabet().__getitem__, piece))

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pagejax.runtime.text.byte_level import TIKTOKEN_FILE, tiktoken_as_tokenizer_json
+
 _JSON_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json")  # the first that exists counts
 _VOCABULARIES = (*_JSON_VOCABULARIES, "*.model*", "vocab*")
 _SETTINGS = "tokenizer_config.json"
@@ -23,8 +25,8 @@ _TEKKEN_SPECIAL_TOKENS = """
     [/SYSTEM_PROMPT] [TOOL_CONTENT]
 """
 _TEKKEN_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-# LlamaTokenizer, which converted models name, would ignore the file. Its regex needs no fix and no warning.
-_TEKKEN_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": False}
+# The class that a model names, such as LlamaTokenizer, would ignore the file. Its regex needs no fix.
+_AS_IT_IS = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": False}
 
 
 def load_pretrained(name_or_folder: str | Path) -> Any:
@@ -61,16 +63,20 @@ def _rewritten_files(folder: Path) -> dict[str, str]:
     files = {name: _read_json(folder / name) for name in names & {*_JSON_FILES, vocabulary}}
     if config := files.get("config.json"):
         files["config.json"] = {key: config[key] for key in _CONFIG_FIELDS if type(config.get(key)) is str}
-    settings = files.get(_SETTINGS, {})
+    settings, texts = files.get(_SETTINGS, {}), {}
     if vocabulary == "tekken.json":
         tokens = [{"rank": i, "token_str": text} for i, text in enumerate(_TEKKEN_SPECIAL_TOKENS.split())]
         files[vocabulary]["special_tokens"] = files[vocabulary].get("special_tokens") or tokens
-        settings = _TEKKEN_DEFAULTS | settings | _TEKKEN_SETTINGS
+        settings = _TEKKEN_DEFAULTS | settings | _AS_IT_IS
+    elif vocabulary is None and TIKTOKEN_FILE in names:
+        texts["tokenizer.json"] = tiktoken_as_tokenizer_json(folder / TIKTOKEN_FILE, settings)
+        settings |= _AS_IT_IS
+        del settings["auto_map"]
     elif vocabulary != "tokenizer.json" and "tokenizer.model" in names:
         settings = {"add_bos_token": True} | settings  # as Llama, Mistral and Gemma were trained
     if not settings.get("chat_template") and "chat_template.json" in names:
         settings["chat_template"] = _read_json(folder / "chat_template.json").get("chat_template")
-    texts = {name: json.dumps(value) for name, value in (files | {_SETTINGS: settings}).items()}
+    texts |= {name: json.dumps(value) for name, value in (files | {_SETTINGS: settings}).items()}
     return texts | {_TEMPLATE: _read_text(folder / _TEMPLATE)} if _TEMPLATE in names else texts
 
 

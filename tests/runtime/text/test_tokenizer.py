@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 from sentencepiece import SentencePieceProcessor
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from pagejax import InvalidRequestError
@@ -22,6 +22,7 @@ from tests.runtime.text.vocabularies import (
     write_backend,
     write_sentencepiece_model,
     write_tekken,
+    write_tiktoken,
 )
 from tests.support.engines import generate, greedy
 from tests.support.tiny import write_json
@@ -38,6 +39,7 @@ def as_object(text):
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
 GEMMA = LLAMA | {"tokenizer_class": "GemmaTokenizer", "pad_token": "<unk>", "mask_token": "<unk>"}
 QWEN = {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": False, "bos_token": None, "unk_token": None}
+KIMI = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
 SPELLINGS = {  # the model's type, its tokenizer.json, its settings, and whether a text starts with BOS
     "llama2": ("llama", "llama2", LLAMA | {"legacy": False, "eos_token": as_object("</s>")}, True),
     "llama2_legacy": ("llama", "llama2", LLAMA | {"legacy": True, "sp_model_kwargs": {}}, True),
@@ -97,10 +99,52 @@ def test_config_json_may_name_the_class(tmp_path):
         assert tokenizer.decode(tokenizer.encode("i\u0308")) == "ï"  # that class normalises
 
 
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class"),
+    [
+        *[("deepseek_v3", "LlamaTokenizerFast"), ("phi3", "GPT2Tokenizer"), ("olmo3", "GPT2Tokenizer")],
+        *[("gpt_oss", "PreTrainedTokenizerFast"), ("glm4_moe", "PreTrainedTokenizer")],
+        *[("smollm3", "PreTrainedTokenizerFast"), ("mistral3", "TokenizersBackend")],
+        ("mistral3", "LlamaTokenizerFast"),
+    ],
+)
+def test_tokenizer_json_counts_whatever_class_a_recent_model_names(tmp_path, model_type, tokenizer_class):
+    backend = byte_level()  # with a way to cut words that none of those classes has
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split("e", "isolated"), backend.pre_tokenizer]
+    )
+    write_backend(tmp_path, backend, tokenizer_class=tokenizer_class)
+    write_json(
+        tmp_path / "config.json", {"model_type": model_type, "auto_map": {"AutoConfig": "code.Config"}}
+    )
+    tokenizer = Tokenizer(tmp_path)
+    for text in TEXTS:
+        assert tokenizer.encode(text) == backend.encode(text).ids
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_kimis_tiktoken_file_loads_without_its_code(tmp_path):
+    words = ["bc", "ab", "abcd", "12", "123", "34", "aB", "'s", "it", "it's"]
+    words = [*(word.encode() for word in words), b"\xe4\xbd", "你".encode(), "a你".encode(), " 你".encode()]
+    tokenizer, first = Tokenizer(write_tiktoken(tmp_path, words)), 256 + len(words)
+    pieces = {
+        "abc": ["a", "bc"],  # the lower rank merges first
+        "abcd": ["abcd"],  # a whole word needs no way there
+        "1234 aB": ["123", "4", " ", "a", "B"],
+        "it's": ["it's"],
+        "a你 你": ["a", "你", " ", "你"],
+    }
+    for text, expected in pieces.items():
+        assert [tokenizer.decode([token]) for token in tokenizer.encode(text)] == expected
+    assert tokenizer.encode("[EOS]<|tool_call_begin|>") == [tokenizer.eos_token_id, first + 5]
+    assert tokenizer.decode(range(first, first + 6), skip_special_tokens=True) == "<|tool_call_begin|>"
+
+
 @pytest.mark.parametrize("lists_specials", [True, False])
 @pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LlamaTokenizer"}])
-def test_tekken_json_alone_loads(tmp_path, lists_specials, settings):
-    write_json(write_tekken(tmp_path, lists_specials) / "config.json", {"model_type": "mistral"})
+@pytest.mark.parametrize("model_type", ["mistral", "mistral3"])
+def test_tekken_json_alone_loads(tmp_path, lists_specials, settings, model_type):
+    write_json(write_tekken(tmp_path, lists_specials) / "config.json", {"model_type": model_type})
     if settings:
         write_json(tmp_path / "tokenizer_config.json", settings)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
@@ -159,6 +203,11 @@ def test_settings_saved_on_windows_load(tmp_path, encoding):
         ({"tokenizer_config.json": json.dumps(LLAMA)}, "holds no tokenizer"),
         ({"vocab.json": '{"a": 0}'}, "needs merges.txt"),
         ({"tokenizer.json": "{}", "tokenizer_config.json": "{,}"}, "tokenizer_config.json is not valid JSON"),
+        ({"tiktoken.model": "YQ== 0"}, "never run.*Put a tokenizer.json"),
+        (
+            {"tiktoken.model": "version 1", "tokenizer_config.json": json.dumps(KIMI)},
+            "tiktoken.model is damaged",
+        ),
         ({"tekken.json": "[]"}, "tekken.json must hold a JSON object"),
         ({"tokenizer.json": "version https://git-lfs"}, "tokenizer.json is not valid JSON"),
         ({"tokenizer.model": "version https://git-lfs"}, "Cannot load a tokenizer"),

@@ -91,6 +91,21 @@ def write_tekken(folder, lists_specials=True):
     return folder
 
 
+def write_tiktoken(folder, words):
+    """As Kimi K2 is published: the bytes and then these words, and code that must not run."""
+    tokens = [*(bytes([byte]) for byte in range(256)), *words]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenization_kimi.py").write_text("raise SystemExit('The code of a model was run.')")
+    named = {0: ("[BOS]", True), 1: ("[EOS]", True), 5: ("<|tool_call_begin|>", False)}
+    added = {len(tokens) + i: {"content": text, "special": flag} for i, (text, flag) in named.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    code = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    write_json(folder / "tokenizer_config.json", settings | {"added_tokens_decoder": added, "auto_map": code})
+    write_json(folder / "config.json", {"model_type": "kimi_k2"})
+    return folder
+
+
 def write_sentencepiece_model(folder):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
