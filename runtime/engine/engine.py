@@ -104,7 +104,9 @@ class Engine:
     @functools.cached_property
     def generation_defaults(self) -> dict[str, Any]:
         """Lazy, so that a bad generation_config.json stops only those who apply it."""
-        return defaults_from_generation_config(self._source.generation_config, self.max_model_len)
+        return defaults_from_generation_config(
+            self._source.generation_config, self.max_model_len, self.vocab_size
+        )
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
         """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""

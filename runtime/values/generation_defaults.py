@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pagejax.errors import InvalidRequestError, check_bool, check_int
-from pagejax.runtime.values.sampling_params import SamplingParams
+from pagejax.runtime.values.sampling_params import SamplingParams, check_token_ids
 
 _APPLIED = (
     *("temperature", "top_p", "top_k", "min_p"),
@@ -30,7 +30,6 @@ _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "force_words_ids": ([],),
     "constraints": ([],),
     "sequence_bias": ([], {}),
-    "suppress_tokens": ([],),
     "begin_suppress_tokens": ([],),
     "forced_bos_token_id": (),
     "forced_eos_token_id": (),
@@ -43,7 +42,9 @@ _REFUSED_WHEN_GREEDY = {"penalty_alpha": (0,)}  # contrastive search
 _logger = logging.getLogger(__name__)
 
 
-def defaults_from_generation_config(config: Mapping[str, Any], max_model_len: int) -> dict[str, Any]:
+def defaults_from_generation_config(
+    config: Mapping[str, Any], max_model_len: int, vocab_size: int
+) -> dict[str, Any]:
     """The `SamplingParams` keywords that the file sets. A bad or unsupported field is refused by name."""
     given: dict[str, Any] = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -54,6 +55,9 @@ def defaults_from_generation_config(config: Mapping[str, Any], max_model_len: in
         samples = check_bool("do_sample", given.get("do_sample", True))
         checked = SamplingParams(**{name: given[name] for name in _APPLIED if name in given})
         defaults = {name: getattr(checked, name) for name in _APPLIED if name in given}
+        suppressed = check_token_ids("suppress_tokens", given.get("suppress_tokens", ()))
+        if bias := {token: -100.0 for token in suppressed if token < vocab_size}:  # others are never drawn
+            defaults["logit_bias"] = bias
         if "max_new_tokens" in given:
             defaults["max_tokens"] = check_int("max_new_tokens", given["max_new_tokens"], 1)
         elif "max_length" in given and check_int("max_length", given["max_length"]) < max_model_len:

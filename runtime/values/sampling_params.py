@@ -112,7 +112,7 @@ def _check_stop(field: str, value: object) -> tuple[str, ...]:
     return checked
 
 
-def _check_token_ids(field: str, value: object) -> tuple[int, ...]:
+def check_token_ids(field: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         raise InvalidRequestError(f"{field} must be a list of token ids.", field)
     return tuple(check_int(field, token, 0) for token in value)
@@ -132,7 +132,7 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     "min_p": (check_float, 0, 1),
     "seed": (check_int, -(2**63), 2**64 - 1),
     "stop": (_check_stop,),
-    "stop_token_ids": (_check_token_ids,),
+    "stop_token_ids": (check_token_ids,),
     "ignore_eos": (check_bool,),
     "max_tokens": (check_int, 0),
     "min_tokens": (check_int, 0),
