@@ -9,6 +9,7 @@ from pagejax.models.config import ModelShape
 from pagejax.models.registry import register_model
 from pagejax.models.saving import save_checkpoint
 from pagejax.models.source import BoundModel, ModelSource, load_model, open_model
+from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 
 __all__ = [
     "Attend",
@@ -17,6 +18,7 @@ __all__ = [
     "ModelShape",
     "ModelSource",
     "Params",
+    "QuantizedWeight",
     "load_model",
     "open_model",
     "register_model",

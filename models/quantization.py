@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pagejax.models.causal_lm import CausalLM, variables
 from pagejax.models.decoder import Decoder
 from pagejax.models.loading.loader import Forms, Loader, Targets
-from pagejax.pallas_kernels.matmul.quantized.quantize import SCHEMES, form_of, quantize
+from pagejax.pallas_kernels.matmul.quantized.quantize import SCHEMES, form_like, form_of, quantize
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
 _TABLES = ("lm_head.weight", "embed_tokens.weight")  # the first that a model has is its head
@@ -45,6 +45,25 @@ def quantizable_shapes(module: CausalLM) -> dict[str, tuple[int, ...]]:
     """The float shapes of the weights that the module can hold quantised."""
     weights = variables(module).items()
     return {name: each.get_value().shape for name, each in weights if name in _TABLES or _is_multiplied(each)}
+
+
+def forms_in(module: CausalLM, weights: Mapping[str, Any]) -> Forms:
+    """Those of a caller's quantised weights, which the module must be able to read."""
+    given = {
+        name: weights[name] for name in variables(module) if isinstance(weights.get(name), QuantizedWeight)
+    }
+    shapes = quantizable_shapes(module) if given and isinstance(module, Decoder) else {}
+    forms = {}
+    for name, weight in given.items():
+        if name not in shapes:
+            raise ValueError(f"params {name} is quantised, but the model needs it as an array of floats.")
+        forms[name] = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), weight)
+        if forms[name] != form_like(weight, shapes[name]):
+            raise ValueError(
+                f"params {name} does not have the arrays of a {shapes[name]} weight in {weight.kind} with "
+                f"groups of {weight.group_shape}."
+            )
+    return forms
 
 
 def _is_multiplied(variable: Any) -> bool:

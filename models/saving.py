@@ -2,26 +2,31 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pagejax.models.causal_lm import Params, flatten
+from pagejax.models.causal_lm import Params, flatten, unflatten
 from pagejax.models.loading import staging
 from pagejax.models.loading.hub import TOKENIZER_FILES, find_folder
 from pagejax.models.loading.manifest import MANIFEST, write_manifest
 from pagejax.models.loading.orbax_files import check_floats, write_params
+from pagejax.models.loading.saved_forms import arrays_of, describe
 from pagejax.models.loading.settings import GENERATION_FILE
+from pagejax.models.quantization import forms_in
 from pagejax.models.source import ModelSource
 
 _PARAMS = "params"
 _TOKENIZER_MARKS = ("tokenizer_config.json", "tokenizer.json")
+_PUBLISHED_FORMAT = ("quantization_config", "compression_config")  # true only of the source's own files
 
 
 def save_checkpoint(
@@ -36,11 +41,13 @@ def save_checkpoint(
 
     The folder appears whole or not at all. Every process that holds a part of `params` must call this, with a
     directory that they share. `overwrite` replaces an earlier checkpoint of this kind, and nothing else.
-    `tokenizer` is a folder or hub id to take in place of the model's own.
+    `tokenizer` is a folder or hub id to take in place of the model's own. Quantised weights stay packed.
     """
     target = target_folder(directory)
     source._module.with_params(params)  # refuses a tree that could not be loaded again
-    check_floats(flatten(params), "the params tree")
+    weights = flatten(params)
+    check_floats(weights, "the params tree")
+    quantized = describe(forms_in(source._module, weights))
     tokenizer_folder = find_folder(tokenizer, or_with=_TOKENIZER_MARKS)[0] if tokenizer else source.folder
     token = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(4), np.uint8))
     work = staging.work_folder(target, np.asarray(token, np.uint8).tobytes())
@@ -50,8 +57,8 @@ def save_checkpoint(
         cleanup.enter_context(staging.claimed(work, target))
 
     def finish() -> None:
-        _write_side_files(source, tokenizer_folder, params, work / "new")
-        write_manifest(work / "new", work / "new" / _PARAMS)
+        _write_side_files(source, tokenizer_folder, weights, work / "new")
+        write_manifest(work / "new", work / "new" / _PARAMS, quantized)
         _refuse_existing(target, overwrite)
         staging.commit(work, target)
         cleanup.close()
@@ -59,7 +66,7 @@ def save_checkpoint(
     try:
         with contextlib.ExitStack() as cleanup:
             _in_first_process(begin, target)
-            write_params(work / "new" / _PARAMS, params)
+            write_params(work / "new" / _PARAMS, unflatten(arrays_of(weights)))
             _in_first_process(finish, target)
     except OSError as error:
         raise ValueError(f"Cannot write the checkpoint {target}: {error}.") from error
@@ -105,12 +112,20 @@ def _in_first_process(step: Callable[[], None], target: Path) -> None:
         raise failure or ValueError(f"Cannot write the checkpoint {target}. Process 0 names the cause.")
 
 
-def _write_side_files(source: ModelSource, tokenizer_folder: Path, params: Params, folder: Path) -> None:
+def _write_side_files(
+    source: ModelSource, tokenizer_folder: Path, weights: dict[str, Any], folder: Path
+) -> None:
     for origin, patterns in ((tokenizer_folder, TOKENIZER_FILES), (source.folder, [GENERATION_FILE])):
         for path in (path for pattern in patterns for path in origin.glob(pattern)):
             copy = folder / path.relative_to(origin)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    config = {name: value for name, value in source.config.items() if name != "torch_dtype"}
-    config["dtype"] = max(jax.tree.leaves(params), key=np.size).dtype.name
+    config = _without(source.config, "torch_dtype", *_PUBLISHED_FORMAT)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _without(config["text_config"], *_PUBLISHED_FORMAT)
+    config["dtype"] = max(weights.values(), key=lambda weight: math.prod(weight.shape)).dtype.name
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _without(config: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in names}

@@ -11,20 +11,20 @@ from typing import Any
 
 from pagejax.models.config import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest, which only quantised weights need
 MANIFEST = "pagejax.json"
 
 _logger = logging.getLogger(__name__)
 
 
-def write_manifest(folder: Path, params: Path) -> None:
+def write_manifest(folder: Path, params: Path, quantized: dict[str, Any]) -> None:
     def names(paths: Iterable[Path]) -> list[str]:
         return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
     data_files = names(params.rglob("d/*"))  # TensorStore's
     side_files = names(path for path in folder.rglob("*") if not path.is_relative_to(params))
     manifest = {
-        "format_version": FORMAT_VERSION,
+        **({"format_version": 2, "quantized": quantized} if quantized else {"format_version": 1}),
         "file_sizes": {name: (folder / name).stat().st_size for name in data_files},
         "file_crc32": _checksums(folder, names(params.rglob("*"))),
         "side_file_crc32": _checksums(folder, side_files),
@@ -32,16 +32,22 @@ def write_manifest(folder: Path, params: Path) -> None:
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def check_manifest(folder: Path) -> None:
-    """Refuses a missing file or changed weights. Settings may be edited, so a change there is only named."""
+def read_manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = {"file_crc32": {}, "side_file_crc32": {}}  # older saves have none
     manifest |= read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        if not isinstance(version, int):
-            raise damaged(folder, f"{MANIFEST} has no format_version")
+    if not isinstance(version := manifest.get("format_version"), int) or version < 1:
+        raise damaged(folder, f"{MANIFEST} has no format_version")
+    if version > FORMAT_VERSION:
         raise ValueError(
-            f"{folder} has format version {version}, but this pagejax reads {FORMAT_VERSION}. Upgrade it."
+            f"{folder} has format version {version}, but this pagejax reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
         )
+    return manifest
+
+
+def check_manifest(folder: Path) -> None:
+    """Refuses a missing file or changed weights. Settings may be edited, so a change there is only named."""
+    manifest = read_manifest(folder)
     for table in ("file_sizes", "file_crc32", "side_file_crc32"):
         if not isinstance(manifest.get(table), dict):
             raise damaged(folder, f"{MANIFEST} has no table of {table}")

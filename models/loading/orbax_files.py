@@ -14,6 +14,7 @@ from pagejax.models.causal_lm import Params, check_shapes
 from pagejax.models.loading.loader import Loader, Targets
 from pagejax.models.loading.manifest import MANIFEST, check_manifest, damaged
 from pagejax.models.loading.orbax_errors import one_error
+from pagejax.models.loading.saved_forms import arrays_of, read_forms, weights_of
 
 _TREE_MARKER = "_METADATA"  # Orbax writes this beside each saved tree
 _OTHER_FORMATS = {
@@ -72,14 +73,25 @@ def orbax_loader(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Loader:
     """Restores the weights of these names, wherever in the saved trees they are, and nothing else."""
     if (folder / MANIFEST).exists():
         check_manifest(folder)
+    forms = read_forms(folder, shapes)
+    packed = arrays_of(dict(forms))
+    stored = {name: shape for name, shape in shapes.items() if name not in forms}
+    stored |= {name: array.shape for name, array in packed.items()}
 
-    def load(targets: Targets, seed: int) -> dict[str, jax.Array]:
+    def load(targets: Targets, seed: int) -> dict[str, Any]:
         import orbax.checkpoint as ocp
 
         with one_error(partial(damaged, folder)):
             saved = {tree: ocp.PyTreeCheckpointHandler().metadata(tree).tree for tree in _saved_trees(folder)}
-        tree, keys = _find_weights(folder, saved, shapes)
-        by_keys = {keys[name]: target for name, target in targets.items()}
+        tree, keys = _find_weights(folder, saved, stored)
+        leaves = _leaves(saved[tree])
+        check_floats(
+            {name: leaves[keys[name]] for name in stored if name not in packed}, f"the checkpoint in {folder}"
+        )
+        for name, array in packed.items():  # or Orbax would cast it
+            if (dtype := leaves[keys[name]].dtype) != array.dtype:
+                raise damaged(folder, f"{name} is {dtype}, but {MANIFEST} says {array.dtype}")
+        by_keys = {keys[name]: target for name, target in arrays_of(targets).items()}
         wanted = jax.tree.map_with_path(
             lambda path, _: by_keys.get(_keys(path), ocp.PLACEHOLDER), saved[tree]
         )
@@ -88,9 +100,9 @@ def orbax_loader(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Loader:
         )
         with one_error(partial(damaged, folder)), ocp.PyTreeCheckpointer() as checkpointer:
             restored = _leaves(checkpointer.restore(tree, args=args))
-        return {name: restored[keys[name]] for name in targets}
+        return weights_of({name: restored[own] for name, own in keys.items()}, targets)
 
-    return Loader(load)
+    return Loader(load, quantized=forms)
 
 
 def _find_weights(
@@ -124,12 +136,11 @@ def _find_weights(
     found = candidates[ranked[0]] if ranked else {}
     stored = {name: tuple(getattr(leaves[keys], "shape", ())) for name, keys in found.items()}
     check_shapes(stored, shapes, f"The checkpoint in {folder}")
-    check_floats({name: leaves[keys] for name, keys in found.items()}, f"the checkpoint in {folder}")
     return ranked[0][0], {name: keys[1:] for name, keys in found.items()}
 
 
 def check_floats(weights: dict[str, Any], place: str) -> None:
-    """Quantised weights have the right names and shapes, and mean nothing once cast without their scales."""
+    """Bare quantised values have the right names and shapes, and mean nothing without their scales."""
     for name, weight in weights.items():
         dtype = jnp.dtype(getattr(weight, "dtype", float))
         if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:

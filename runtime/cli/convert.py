@@ -2,6 +2,7 @@
 
 pagejax convert HuggingFaceTB/SmolLM2-135M-Instruct --output=smollm2
 pagejax convert run/checkpoints/1200 --hf_config_path=HuggingFaceTB/SmolLM2-135M-Instruct --output=tuned
+pagejax convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization=int8 --output=smollm2-int8
 """
 
 import os
@@ -15,6 +16,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
         ("model", "A hub id, a Hugging Face folder, an Orbax folder or a trainer's step folder."),
         ("hf_config_path", "Where config.json and the tokenizer are, if the model has only weights."),
         ("output", "The folder to write."),
+        ("quantization", "fp8, int8 or int4 quantises the weights. Quantised ones stay as they are."),
     ):
         flags.DEFINE_string(name, None, text, flag_values=flag_values)
     choices = ["auto", "float32", "bfloat16", "float16"]
@@ -40,6 +42,7 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     source = open_model(models[0], config=flag_values.hf_config_path)
     # A trainer's weights may be wider than the config of the model that it started from says.
     stored = "float32" if is_step_folder(Path(models[0]).expanduser()) else source.dtype
-    params = load_model(source, dtype=stored if flag_values.dtype == "auto" else flag_values.dtype).params
+    dtype = stored if flag_values.dtype == "auto" else flag_values.dtype
+    params = load_model(source, dtype=dtype, quantization=flag_values.quantization).params
     save_checkpoint(source, params, flag_values.output, overwrite=flag_values.overwrite)
     print(f"Wrote {flag_values.output}")

@@ -48,6 +48,13 @@ def abstract_weight(
     )
 
 
+def form_like(weight: QuantizedWeight, shape: tuple[int, ...]) -> QuantizedWeight:
+    """What this weight's scheme makes of a float weight of that shape."""
+    has = {name: getattr(weight, name) is not None for name in ("zero_points", "order", "input_scale")}
+    form = abstract_weight(shape, weight.kind, weight.group_shape, weight.scales.dtype, **has)
+    return weight.replace(**{name: getattr(form, name) for name in ("values", "scales", *has)})
+
+
 def form_of(scheme: str, shape: tuple[int, ...]) -> QuantizedWeight:
     """What a scheme makes of a float weight of this shape."""
     size_in = shape[1]

@@ -86,8 +86,8 @@ def test_damaged_and_newer_checkpoints(saved):
     shutil.rmtree(saved / "params")
     with pytest.raises(ValueError, match="incomplete or damaged"):
         open_model(saved)
-    write_json(saved / "pagejax.json", {"format_version": 2})
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    write_json(saved / "pagejax.json", {"format_version": 3})
+    with pytest.raises(ValueError, match=r"format version 3.*up to 2.*Upgrade"):
         open_model(saved)
 
 
@@ -121,7 +121,7 @@ def test_a_folder_with_two_kinds_of_weights(folder, saved):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, jnp.float8_e4m3fn])
-def test_quantised_weights_are_neither_saved_nor_cast(dtype, folder, tmp_path):
+def test_values_without_scales_are_neither_saved_nor_cast(dtype, folder, tmp_path):
     params = load_model(folder).params
     params["lm_head"]["weight"] = np.asarray(params["lm_head"]["weight"]).astype(dtype)
     message = rf"lm_head\.weight is {np.dtype(dtype)}"
