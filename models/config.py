@@ -60,6 +60,10 @@ class LayerConfig:
     experts: Experts | None = None
     mixer: Callable[..., Any] | None = None  # builds a `Mixer` from (config, options, fuse); or `Attention`
     block: Callable[..., Any] | None = None  # builds a subclass of `Block`, from the same arguments
+    kv_layer: int | None = None  # an earlier layer whose K and V this one reads
+    num_kv_heads: int | None = None  # these three stand in for the decoder's own
+    head_dim: int | None = None
+    mlp_width: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,6 +92,7 @@ class DecoderConfig:
     mlp_bias: bool = False
     learned_positions: bool = False
     embedding_scale: float | None = None
+    layer_input_width: int = 0  # of an embedding that each layer gets for itself
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
 

@@ -5,7 +5,7 @@ from flax import nnx
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, ModelShape
-from pagejax.models.layer_cache import PagedKV
+from pagejax.models.layer_cache import LayerCache
 from pagejax.models.layers.block import Block
 from pagejax.models.layers.dense import Embedding, Norm, soft_capped
 from pagejax.models.layers.rope import rotation_at
@@ -39,7 +39,7 @@ class Decoder(CausalLM):
         )
 
     @property
-    def layer_caches(self) -> tuple[PagedKV, ...]:
+    def layer_caches(self) -> tuple[LayerCache, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
 
     def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from pagejax.models.config import DecoderConfig, Fields
 from pagejax.models.families.gemma2 import GEMMA2, gemma_decoder
-from pagejax.models.families.shared import LAYER_TYPES, Family, text_fields
-from pagejax.models.layers.rope import read_rope
+from pagejax.models.families.shared import Family, ropes_by_layer_type, text_fields, with_local_rope
 
 
 def describe(fields: Fields) -> DecoderConfig:
@@ -19,20 +18,15 @@ def describe(fields: Fields) -> DecoderConfig:
     )
     fields.require("attn_logit_softcapping", None)
     fields.size("sliding_window")  # below, it is what marks a local layer
-    ropes = Fields(fields.section("rope_parameters"))
-    if ropes.values.keys() - set(LAYER_TYPES):
-        raise fields.invalid("rope_parameters", f"one entry for each of {' and '.join(LAYER_TYPES)}")
-    full = {**ropes.section("full_attention"), **fields.section("rope_scaling")}
-    local = {"rope_theta": fields.get("rope_local_base_freq"), **ropes.section("sliding_attention")}
+    full, local = ropes_by_layer_type(fields)
     config = gemma_decoder(
         fields.with_values(rope_scaling=None, rope_parameters=full),
         full_attention_every=fields.size("sliding_window_pattern"),
     )
     if full.get("rope_type", full.get("type")) == "linear":  # Gemma 3 states the context after that scaling
         config = replace(config, max_model_len=fields.size("max_position_embeddings"))
-    local_rope, _ = read_rope(local, config.head_dim, config.max_model_len)
-    layers = [replace(layer, rope=local_rope) if layer.sliding_window else layer for layer in config.layers]
-    return replace(config, layers=tuple(layers), qk_norm=True)
+    config = with_local_rope(config, {"rope_theta": fields.get("rope_local_base_freq"), **local})
+    return replace(config, qk_norm=True)
 
 
 GEMMA3 = Family(

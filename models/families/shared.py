@@ -135,12 +135,38 @@ def refuse_mixed_windows(fields: Fields) -> None:
         raise fields.invalid("layer_types", "null: this family has its window in every layer")
 
 
-def read_experts(fields: Fields, width: int, *, normalize: bool) -> Experts:
-    count = fields.optional_size("num_local_experts") or fields.size("num_experts")
-    per_token = fields.size("num_experts_per_tok")
-    if per_token > count:
-        raise fields.invalid("num_experts_per_tok", f"at most the number of experts, {count}")
-    return Experts(count=count, per_token=per_token, width=width, normalize=normalize)
+def ropes_by_layer_type(fields: Fields) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The rope parameters of the global layers, which `rope_scaling` joins, and of the local ones."""
+    ropes = Fields(fields.section("rope_parameters"))
+    if ropes.values.keys() - set(LAYER_TYPES):
+        raise fields.invalid("rope_parameters", f"one entry for each of {' and '.join(LAYER_TYPES)}")
+    full = {**ropes.section("full_attention"), **fields.section("rope_scaling")}
+    return full, ropes.section("sliding_attention")
+
+
+def with_local_rope(config: DecoderConfig, parameters: Mapping[str, Any]) -> DecoderConfig:
+    rope, _ = read_rope(parameters, config.head_dim, config.max_model_len)
+    layers = [replace(layer, rope=rope) if layer.sliding_window else layer for layer in config.layers]
+    return replace(config, layers=tuple(layers))
+
+
+def with_mixer(config: DecoderConfig, mixer: Callable[..., Any]) -> DecoderConfig:
+    return replace(config, layers=tuple(replace(layer, mixer=mixer) for layer in config.layers))
+
+
+def read_experts(
+    fields: Fields,
+    width: int,
+    *,
+    normalize: bool,
+    count: str = "num_experts",
+    chosen: str = "num_experts_per_tok",
+) -> Experts:
+    """`count` and `chosen` name the fields."""
+    number, per_token = fields.optional_size("num_local_experts") or fields.size(count), fields.size(chosen)
+    if per_token > number:
+        raise fields.invalid(chosen, f"at most the number of experts, {number}")
+    return Experts(count=number, per_token=per_token, width=width, normalize=normalize)
 
 
 def with_experts(config: DecoderConfig, experts: Experts, is_sparse: Callable[[int], bool]) -> DecoderConfig:

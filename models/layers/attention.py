@@ -3,12 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from pagejax.models.causal_lm import Attend
 from pagejax.models.config import DecoderConfig, LayerConfig
-from pagejax.models.layer_cache import PagedKV
-from pagejax.models.layers.dense import FusedLinear, Linear, Norm, normed
+from pagejax.models.layer_cache import LayerCache, PagedKV
+from pagejax.models.layers.dense import FusedLinear, Linear, Norm, normed, param
 from pagejax.models.layers.rope import Rotation, rotate, rotate_queries
 from pagejax.models.sharding import MeshLayout
 
@@ -18,7 +19,7 @@ class Mixer(nnx.Module):
     other tokens. The other two are traced once for all like layers.
     """
 
-    cache: PagedKV  # what it keeps of earlier tokens
+    cache: LayerCache  # what it keeps of earlier tokens
     width: int  # elements in the widest activation of one token
 
     def prepare(self, x: jax.Array, rotation: Rotation | None, layout: MeshLayout) -> Any:
@@ -35,30 +36,29 @@ class Mixer(nnx.Module):
 
 
 class Attention(Mixer):
+    projections = "qkv"
     queries_per_head = 1  # vectors that q_proj gives each head
 
     def __init__(self, config: DecoderConfig, options: LayerConfig, fuse: bool) -> None:
-        hidden, self.head_dim = config.hidden_size, config.head_dim
-        q_width = self.queries_per_head * config.num_heads * config.head_dim
-        kv_width = config.num_kv_heads * config.head_dim
-        self.is_fused = fuse
-        if fuse:
-            self.qkv_proj = FusedLinear((q_width, kv_width, kv_width), hidden, "heads", bias=config.qkv_bias)
+        hidden, bias = config.hidden_size, config.qkv_bias
+        self.head_dim = head_dim = options.head_dim or config.head_dim
+        num_kv_heads = options.num_kv_heads or config.num_kv_heads
+        q_width, kv_width = self.queries_per_head * config.num_heads * head_dim, num_kv_heads * head_dim
+        # The mesh is only known to divide the decoder's own number of KV heads.
+        kv_axis = None if num_kv_heads % config.num_kv_heads else "kv_heads"
+        self.is_fused = fuse and self.projections == "qkv" and kv_axis is not None
+        if self.is_fused:
+            self.qkv_proj = FusedLinear((q_width, kv_width, kv_width), hidden, "heads", bias=bias)
         else:
-            self.q_proj = Linear((q_width, hidden), ("heads", None), bias=config.qkv_bias)
-            self.k_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
-            self.v_proj = Linear((kv_width, hidden), ("kv_heads", None), bias=config.qkv_bias)
-        self.o_proj = Linear(
-            (hidden, config.num_heads * config.head_dim), (None, "heads"), bias=config.output_bias
-        )
-        self.q_norm = Norm(config.head_dim, config) if config.qk_norm else None
-        self.k_norm = Norm(config.head_dim, config) if config.qk_norm else None
-        self.scale, self.window, self.soft_cap = (
-            options.scale,
-            options.sliding_window,
-            config.attention_soft_cap,
-        )
-        self.cache = PagedKV(num_kv_heads=config.num_kv_heads, head_dim=config.head_dim)
+            self.q_proj = Linear((q_width, hidden), ("heads", None), bias=bias)
+            for name in self.projections[1:]:
+                setattr(self, f"{name}_proj", Linear((kv_width, hidden), (kv_axis, None), bias=bias))
+        self.o_proj = Linear((hidden, config.num_heads * head_dim), (None, "heads"), bias=config.output_bias)
+        self.q_norm = Norm(head_dim, config) if config.qk_norm else None
+        self.k_norm = Norm(head_dim, config) if config.qk_norm and "k" in self.projections else None
+        self.scale, self.window = options.scale, options.sliding_window
+        self.soft_cap = config.attention_soft_cap
+        self.cache = PagedKV(num_kv_heads=num_kv_heads, head_dim=head_dim, window=self.window)
         self.width = q_width + 2 * kv_width
 
     def project(self, x: jax.Array, layout: MeshLayout) -> list[jax.Array]:
@@ -66,7 +66,7 @@ class Attention(Mixer):
         if self.is_fused:
             parts = self.qkv_proj.parts(x, layout)
         else:
-            parts = [each(x, layout) for each in (self.q_proj, self.k_proj, self.v_proj)]
+            parts = [getattr(self, f"{name}_proj")(x, layout) for name in self.projections]
         return [part.reshape(len(x), -1, self.head_dim) for part in parts]
 
     def prepare(self, x: jax.Array, rotation: Rotation | None, layout: MeshLayout) -> Any:
@@ -104,3 +104,28 @@ class GatedAttention(Attention):
     def finish(self, mixed: Any, layout: MeshLayout) -> jax.Array:
         attended, gate = mixed
         return super().finish(attended * jax.nn.sigmoid(gate), layout)
+
+
+class SinkAttention(Attention):
+    """Each head's softmax has one more logit, which is learned and has no value."""
+
+    def __init__(self, config: DecoderConfig, options: LayerConfig, fuse: bool) -> None:
+        super().__init__(config, options, fuse)
+        self.sinks = param((config.num_heads,), ("heads",), float32=True)
+
+    def mix(self, context: Attend, index: int, prepared: Any, **more: Any) -> Any:
+        return super().mix(context, index, prepared, sinks=self.sinks[...].astype(jnp.float32), **more)
+
+
+class JointlyNormedAttention(Attention):
+    """Q and K are each normalised over all of their heads at once."""
+
+    def __init__(self, config: DecoderConfig, options: LayerConfig, fuse: bool) -> None:
+        super().__init__(config, options, fuse)
+        self.all_q_norm = Norm(config.num_heads * config.head_dim, config)
+        self.all_k_norm = Norm(config.num_kv_heads * config.head_dim, config)
+
+    def project(self, x: jax.Array, layout: MeshLayout) -> list[jax.Array]:
+        q, k, v = super().project(x, layout)
+        q = self.all_q_norm(q.reshape(len(x), -1)).reshape(q.shape)
+        return [q, self.all_k_norm(k.reshape(len(x), -1)).reshape(k.shape), v]

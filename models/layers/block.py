@@ -24,8 +24,11 @@ class Block(nnx.Module):
         self.self_attn: Mixer = (options.mixer or Attention)(config, options, fuse_qkv)
         self.mlp_norm, self.mlp_output_norm = norm(config.input_norms), norm(config.output_norms)
         self.mlp = (
-            MixtureOfExperts(config, options.experts, fuse_mlp) if options.experts else MLP(config, fuse_mlp)
+            MixtureOfExperts(config, options.experts, fuse_mlp)
+            if options.experts
+            else MLP(config, fuse_mlp, options.mlp_width)
         )
+        self.width = max(config.hidden_size, self.self_attn.width, self.mlp.width)
 
     def __call__(
         self,

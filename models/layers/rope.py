@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pagejax.models.config import Fields, Rope
+from pagejax.models.config import DecoderConfig, Fields, Rope
 
 
 class Rotation(NamedTuple):
@@ -28,11 +29,13 @@ _FIELDS_OF_TYPE = {
     "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 # These belong to other kinds of rotation, which some engines switch on by the field alone.
 _REFUSED_FIELDS = {
     *("mrope_section", "mrope_interleaved", "xdrope_section", "interleaved", "alpha"),
-    *("short_factor", "long_factor", "llama_4_scaling_beta", "full_attention", "sliding_attention"),
+    *("short_factor", "long_factor", "short_mscale", "long_mscale"),
+    *("llama_4_scaling_beta", "full_attention", "sliding_attention"),
 }
 
 _logger = logging.getLogger(__name__)
@@ -45,11 +48,12 @@ def read_rope(
 
     `partial` is for the families in which transformers applies `partial_rotary_factor`.
     """
-    if refused := sorted(parameters.keys() & _REFUSED_FIELDS):
-        raise ValueError(f"In config.json, the rope setting {refused[0]} is not supported.")
     fields = Fields(parameters).with_defaults(
         rope_type=parameters.get("type", "default"), original_max_position_embeddings=max_positions
     )
+    known = {*_COMMON_FIELDS, *_FIELDS_OF_TYPE.get(str(fields.get("rope_type")), ())}
+    if refused := sorted(parameters.keys() & _REFUSED_FIELDS - known):
+        raise ValueError(f"In config.json, the rope setting {refused[0]} is not supported.")
     if not partial and fields.get("rope_type") != "proportional":
         fields.require("partial_rotary_factor", 1.0)
     if (share := fields.optional_number("partial_rotary_factor") or 1.0) > 1:
@@ -62,7 +66,7 @@ def read_rope(
         )
     frequencies = fields.number("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
     original = fields.size("original_max_position_embeddings")
-    magnitude = 1.0
+    magnitude, short = 1.0, None
     match fields.get("rope_type"):
         case "default":
             factor, stretched = 1.0, np.zeros_like(frequencies)
@@ -80,12 +84,17 @@ def read_rope(
             factor = fields.optional_number("factor") or max_positions / original
             stretched, magnitude = _yarn_ramp(fields, head_dim, original), _yarn_magnitude(fields, factor)
             max_positions = max(max_positions, int(original * factor))
+        case "longrope":
+            short = original, tuple((frequencies / _factors(fields, "short_factor", head_dim // 2)).tolist())
+            frequencies /= _factors(fields, "long_factor", head_dim // 2)
+            factor, stretched = 1.0, np.zeros_like(frequencies)
+            magnitude = _longrope_magnitude(fields, max_positions)
         case _:
             raise fields.invalid("rope_type", f"one of {', '.join(_FIELDS_OF_TYPE)}")
-    for name in sorted(parameters.keys() - {*_COMMON_FIELDS, *_FIELDS_OF_TYPE[fields.get("rope_type")]}):
+    for name in sorted(parameters.keys() - known):
         _logger.warning("In config.json, the rope setting %r has no effect, as in transformers.", name)
     frequencies *= stretched / factor + (1 - stretched)
-    return Rope(frequencies=tuple(frequencies.tolist()), magnitude=magnitude), max_positions
+    return Rope(frequencies=tuple(frequencies.tolist()), magnitude=magnitude, short=short), max_positions
 
 
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -115,6 +124,31 @@ def _yarn_magnitude(fields: Fields, factor: float) -> float:
     if fields.get("mscale") and fields.get("mscale_all_dim"):
         return magnitude(fields.number("mscale")) / magnitude(fields.number("mscale_all_dim"))
     return magnitude(1)
+
+
+def _factors(fields: Fields, name: str, count: int) -> np.ndarray:
+    factors = fields.get(name)
+    if not isinstance(factors, list) or len(factors) != count:
+        raise fields.invalid(name, f"a list of {count} numbers")
+    return np.array([Fields({name: factor}).number(name) for factor in factors])
+
+
+def _longrope_magnitude(fields: Fields, max_positions: int) -> float:
+    original = fields.size("original_max_position_embeddings", minimum=2)
+    factor = max(fields.optional_number("factor") or max_positions / original, 1)
+    return fields.optional_number("attention_factor") or math.sqrt(1 + math.log(factor, original))
+
+
+def for_context(config: DecoderConfig, length: int) -> DecoderConfig:
+    """Settles LongRoPE's choice of frequencies for sequences of up to `length` tokens."""
+    layers, max_model_len = list(config.layers), config.max_model_len
+    for index, layer in enumerate(layers):
+        if (rope := layer.rope) and rope.short:
+            limit, frequencies = rope.short
+            if length <= limit:
+                rope, max_model_len = replace(rope, frequencies=frequencies), min(limit, max_model_len)
+            layers[index] = replace(layer, rope=replace(rope, short=None))
+    return replace(config, layers=tuple(layers), max_model_len=max_model_len)
 
 
 def rotation_at(positions: jax.Array, rope: Rope, platform: str | None) -> Rotation:

@@ -1,5 +1,7 @@
 """How a token chooses its experts. Routers are small, so every device has all of one, never quantised."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -26,3 +28,36 @@ class Router(nnx.Module):
     def logits(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
         logits = linear(x, self.weight[...], layout, jnp.float32)
         return logits if self.bias is None else logits + self.bias[...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Groups:
+    count: int
+    per_token: int
+    scale: float  # of the chosen experts' shares
+
+    def __call__(self, config: DecoderConfig, experts: Experts) -> "GroupedRouter":
+        return GroupedRouter(config, experts, self)
+
+
+class GroupedRouter(Router):
+    """DeepSeek's: sigmoid scores, of which only the best groups compete. A bias sways the choice alone."""
+
+    def __init__(self, config: DecoderConfig, experts: Experts, groups: Groups) -> None:
+        super().__init__(config, experts)
+        self.correction_bias = param((experts.count,), float32=True)  # its entries differ in the third digit
+        self.groups = groups
+
+    def __call__(self, x: jax.Array, layout: MeshLayout) -> tuple[jax.Array, jax.Array]:
+        scores = jax.nn.sigmoid(self.logits(x, layout))
+        ranks, groups = scores + self.correction_bias[...], self.groups
+        if groups.per_token < groups.count:
+            by_group = ranks.reshape(len(x), groups.count, -1)
+            _, best = lax.top_k(lax.top_k(by_group, 2)[0].sum(axis=-1), groups.per_token)
+            is_open = (best[:, None] == jnp.arange(groups.count)[:, None]).any(axis=-1, keepdims=True)
+            ranks = jnp.where(is_open, by_group, -jnp.inf).reshape(ranks.shape)
+        _, chosen = lax.top_k(ranks, self.per_token)
+        shares = jnp.take_along_axis(scores, chosen, axis=1)
+        if self.normalize:
+            shares /= shares.sum(axis=-1, keepdims=True) + 1e-20
+        return chosen, shares * groups.scale
