@@ -41,12 +41,6 @@ def register_model(architecture: str, factory: ModelFactory) -> None:
 def build_abstract_module(config: dict[str, Any]) -> tuple[CausalLM, Family | None]:
     """The module that config.json describes, with shapes in place of its weights, and its built-in family."""
     fields = Fields(config)
-    for name in ("quantization_config", "quantization", "compression_config"):
-        if fields.get(name) or fields.section("text_config").get(name):
-            raise ValueError(
-                f"config.json has a {name}: pre-quantised checkpoints are not supported. "
-                "Use the model's bfloat16, float16 or float32 release."
-            )
     names = fields.get("architectures") or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise fields.invalid("architectures", "a list of names")

@@ -20,8 +20,11 @@ from pagejax.models.families.shared import Family
 from pagejax.models.loading import hub, orbax_files, safetensors_files, settings
 from pagejax.models.loading.dummy import load_dummy
 from pagejax.models.loading.loader import Forms, Loader, Targets
+from pagejax.models.loading.quantized import checkpoint
+from pagejax.models.loading.quantized.config import SIDE_FILES, find_format
+from pagejax.models.loading.quantized.format import Format
 from pagejax.models.loading.staging import restore_if_interrupted
-from pagejax.models.quantization import choose_forms, load_weights
+from pagejax.models.quantization import choose_forms, load_weights, quantizable_shapes
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout, target_on
 
@@ -128,13 +131,20 @@ def open_model(
         weights_folder if config is None else hub.find_folder(os.fspath(config))[0]
     )
     values = read_json(folder / "config.json")
+    is_orbax = orbax_files.is_orbax_folder(weights_folder)
+    format = None if is_orbax else find_format(values)  # which describes safetensors
     module, family = build_abstract_module(values)
+    if format and family is None:
+        raise ValueError(
+            f"config.json says that the weights are quantised by {format.method}. That is read for the "
+            "built-in families, and not for a model of your own."
+        )
     generation_config = settings.read_generation_config(folder, values)
     eos_token_ids, dtype = settings.eos_token_ids(generation_config, values), settings.stated_dtype(values)
     loader: Loader | None = None
     if load_format == "dummy":
         loader = Loader(load_dummy)
-    elif weights and orbax_files.is_orbax_folder(weights_folder):
+    elif weights and is_orbax:
         for name in safetensors_files.ENTRY_FILES:
             if (weights_folder / name).exists():
                 raise ValueError(
@@ -148,28 +158,46 @@ def open_model(
             raise Fields(values).invalid("transformers_weights", "null, and the usual names for the files")
         if is_hub_id:
             hub.download_weights(os.fspath(model), weights_folder)
-        loader = _open_safetensors(weights_folder, module, family)
+        hub_id = os.fspath(model) if is_hub_id else None
+        loader, format = _open_safetensors(weights_folder, values, module, family, hub_id)
+    dtype = dtype or (loader.dtype if loader else "float32")
+    forms = loader.quantized if loader else {}
+    if format and family and isinstance(module, Decoder) and (load_format == "dummy" or not weights):
+        shapes = quantizable_shapes(module)
+        forms = checkpoint.planned_forms(format, shapes, family.tensor_names, module.config, dtype)
     return ModelSource(
         folder=folder,
         config=values,
         generation_config=generation_config,
         eos_token_ids=eos_token_ids,
-        dtype=jnp.dtype(dtype or (loader.dtype if loader else "float32")),
+        dtype=jnp.dtype(dtype),
         _module=module,
         _loader=loader,
-        _quantized=loader.quantized if loader else {},
+        quantization=format.method if format else None,
+        _quantized=forms,
     )
 
 
-def _open_safetensors(folder: Path, module: CausalLM, family: Family | None) -> Loader:
+def _open_safetensors(
+    folder: Path, config: dict[str, Any], module: CausalLM, family: Family | None, hub_id: str | None
+) -> tuple[Loader, Format | None]:
+    shapes, format = weight_shapes(module), None
     if family and isinstance(module, Decoder):
         stored = safetensors_files.open_tensors(folder, family.tensor_names.is_used)
+        # Beside floats, a quantiser's own files are left over or are about an export.
+        is_packed = not checkpoint.are_floats(stored)
+        if is_packed and hub_id:
+            hub.download_if_published(hub_id, folder, SIDE_FILES)
+        if format := find_format(config, folder if is_packed else None):
+            stored = checkpoint.decoded(stored, format, family.tensor_names, folder)
+        checkpoint.check_scaled(stored, format, folder)
         tensors = family.tensor_names.for_decoder(stored, module.config)
+        tensors = checkpoint.without_zero_biases(tensors, shapes) if format else tensors
     else:
-        tensors = safetensors_files.open_tensors(folder)
+        checkpoint.check_scaled(tensors := safetensors_files.open_tensors(folder), None, folder)
     if (folder / "adapter_config.json").exists():
         _logger.warning("%s has an adapter_config.json. That adapter is not applied unless merged.", folder)
-    return safetensors_files.safetensors_loader(folder, tensors, weight_shapes(module))
+    return safetensors_files.safetensors_loader(folder, tensors, shapes), format
 
 
 def load_model(

@@ -7,11 +7,11 @@ import contextlib
 import fnmatch
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pagejax.models.loading.safetensors_files import ENTRY_FILES, weight_files
+from pagejax.models.loading.safetensors_files import ENTRY_FILES, GPTQ_FILE, weight_files
 from pagejax.models.loading.settings import GENERATION_FILE
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -77,13 +77,18 @@ def download_weights(model: str, folder: Path) -> None:
     if all(path.exists() for path in weight_files(folder)):
         return
     snapshot = _Snapshot(model, folder)
-    for name in ENTRY_FILES:
+    for name in (*ENTRY_FILES, GPTQ_FILE):  # the last may give the weights another name
         snapshot.fetch_if_published(snapshot.lacking(name))
         if (folder / name).exists():
             break
     missing = [path.relative_to(folder).as_posix() for path in weight_files(folder) if not path.exists()]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(snapshot.fetch, snapshot.lacking(*missing)))
+
+
+def download_if_published(model: str, folder: Path, names: Iterable[str]) -> None:
+    snapshot = _Snapshot(model, folder)
+    snapshot.fetch_if_published(snapshot.lacking(*names))
 
 
 class _Snapshot:

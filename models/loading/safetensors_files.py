@@ -5,23 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pagejax.models.causal_lm import check_shapes
 from pagejax.models.config import read_json
 from pagejax.models.loading.loader import Loader
-from pagejax.models.loading.stored_tensor import Index, StoredTensor, Tensors
+from pagejax.models.loading.quantized.stored_weight import StoredWeight
+from pagejax.models.loading.stored_tensor import NUMPY_DTYPES, Index, StoredTensor, Tensors
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ENTRY_FILES = (SINGLE_FILE, INDEX_FILE)
+GPTQ_FILE = "quantize_config.json"
 _LOADED_AS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_NUMPY_DTYPES = {
-    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1"},
-    **{"BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu},
-}
 
 
 def safetensors_loader(folder: Path, tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> Loader:
@@ -29,16 +26,28 @@ def safetensors_loader(folder: Path, tensors: Tensors, shapes: dict[str, tuple[i
     check_shapes(
         {name: tensor.shape for name, tensor in tensors.items()}, shapes, f"The checkpoint in {folder}"
     )
-    largest = max(tensors.values(), key=lambda tensor: np.prod(tensor.shape))
+    packed = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredWeight)}
+    largest = max(tensors.keys() - packed.keys(), key=lambda name: (np.prod(shapes[name]), name))
     return Loader(
         lambda targets, seed: {name: tensors[name].load(target) for name, target in targets.items()},
-        _LOADED_AS[largest.dtype],
+        _LOADED_AS[tensors[largest].dtype],
+        {name: form for name, tensor in packed.items() if (form := tensor.form) is not None},
     )
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights. Others, such as consolidated.safetensors, are duplicates."""
-    return [folder / name for name in sorted(set(_read_index(folder).values())) or [SINGLE_FILE]]
+    return [folder / name for name in sorted(set(_read_index(folder).values())) or [_single_file(folder)]]
+
+
+def _single_file(folder: Path) -> str:
+    """AutoGPTQ names it after the scheme, as in gptq_model-4bit-128g.safetensors."""
+    if (folder / GPTQ_FILE).exists() and not (folder / SINGLE_FILE).exists():
+        settings = read_json(folder / GPTQ_FILE)
+        if "bits" in settings:  # ONNX exports have a file of that name too
+            usual = f"gptq_model-{settings['bits']}bit-{settings.get('group_size', -1)}g"
+            return Path(f"{settings.get('model_file_base_name') or usual}.safetensors").name
+    return SINGLE_FILE
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -87,9 +96,6 @@ def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: Tru
                 f"{folder} holds two different sets of weights: {SINGLE_FILE}, and the shards of "
                 f"{INDEX_FILE}. Remove whichever of those two files is stale."
             )
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _LOADED_AS:
-            raise _quantised(folder, name, tensor.dtype)
     return tensors
 
 
@@ -129,11 +135,11 @@ def _read(
     offset: int,
     index: Index,
 ) -> np.ndarray:
-    if dtype not in _NUMPY_DTYPES:
-        raise _quantised(path, name, dtype)
+    if dtype not in NUMPY_DTYPES:
+        raise ValueError(f"In {path}, {name} is {dtype}, which is in no format that pagejax reads.")
     # Mapped for each read: a file that stayed mapped would keep a second copy of the weights resident.
     try:
-        mapped = np.memmap(path, np.dtype(_NUMPY_DTYPES[dtype]), "r", offset, shape)
+        mapped = np.memmap(path, np.dtype(NUMPY_DTYPES[dtype]), "r", offset, shape)
         if _version(path) == version:  # or the weights would be a mix of two saves
             return np.array(mapped[index])
     except (ValueError, OSError) as error:
@@ -144,10 +150,3 @@ def _read(
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _quantised(place: Path, name: str, dtype: str) -> ValueError:
-    return ValueError(
-        f"In {place}, {name} is {dtype}: pre-quantised checkpoints are not supported. "
-        "Use the model's bfloat16, float16 or float32 release."
-    )

@@ -2,13 +2,23 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 Index = tuple[slice, ...]  # one slice with explicit bounds for each dimension
-_COMPARED_AT_ONCE = 2**22  # elements
+FLOAT_DTYPES = ("F32", "BF16", "F16", "F64")
+NUMPY_DTYPES: dict[str, DTypeLike] = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1"},
+    **{"BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu},
+}
+_PIECE = 2**22  # elements that are read at once
+_READERS = min(os.cpu_count() or 1, 8)  # threads; NumPy releases the interpreter while it copies and unpacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,21 +65,20 @@ class StoredTensor:
 
     @staticmethod
     def stack(tensors: Sequence["StoredTensor"]) -> "StoredTensor":
+        # A quantised one among them decides, so that they stay packed.
+        return next((t for t in tensors if type(t) is not StoredTensor), tensors[0])._stack(tensors)
+
+    def _stack(self, tensors: Sequence["StoredTensor"]) -> "StoredTensor":
         def read(index: Index) -> np.ndarray:
             return np.stack([tensor.read(index[1:]) for tensor in tensors[index[0]]])
 
-        return StoredTensor((len(tensors), *tensors[0].shape), tensors[0].dtype, read)
+        return StoredTensor((len(tensors), *self.shape), self.dtype, read)
 
     def equals(self, other: "StoredTensor") -> bool:
         """Compares every element, a few rows at a time."""
         if self.shape != other.shape:
             return False
-        blocks: list[Index] = [()]
-        if self.shape:
-            rows, *rest = self.shape
-            step = max(_COMPARED_AT_ONCE // max(math.prod(rest), 1), 1)
-            whole = [slice(0, size) for size in rest]
-            blocks = [(slice(row, min(row + step, rows)), *whole) for row in range(0, rows, step)]
+        blocks = _pieces(tuple(slice(0, size) for size in self.shape))
         # As float32, which is the most that is ever loaded.
         pairs = ([tensor.read(block).astype(np.float32) for tensor in (self, other)] for block in blocks)
         return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
@@ -82,14 +91,35 @@ class StoredTensor:
             devices_of_shard.setdefault(bounds, []).append(device)
         shards = []
         for bounds, devices in devices_of_shard.items():
-            values = self.read(tuple(slice(*pair) for pair in bounds))
-            values = np.asarray(values, dtype=target.dtype, order="C")
+            values = self._read_as(target.dtype, tuple(slice(*pair) for pair in bounds))
             shards += [jax.device_put(values, device) for device in devices]
         # Waiting keeps the host from reading far ahead of the transfers.
         jax.block_until_ready(shards)
         return jax.make_array_from_single_device_arrays(
             self.shape, target.sharding, shards, dtype=target.dtype
         )
+
+    def _read_as(self, dtype: DTypeLike, index: Index) -> np.ndarray:
+        """Piece by piece, so that casting, unpacking and stacking make no second copy of a large shard."""
+        if len(pieces := _pieces(index)) == 1:
+            return np.asarray(self.read(index), dtype, order="C")
+        values = np.empty([part.stop - part.start for part in index], dtype)
+
+        def fill(piece: Index) -> None:
+            values[piece[0].start - index[0].start : piece[0].stop - index[0].start] = self.read(piece)
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(fill, pieces))
+        return values
+
+
+def _pieces(index: Index) -> list[Index]:
+    """Cuts along the first axis."""
+    if not index:
+        return [index]
+    rows, *rest = index
+    step = max(_PIECE // max(math.prod(part.stop - part.start for part in rest), 1), 1)
+    return [(slice(row, min(row + step, rows.stop)), *rest) for row in range(rows.start, rows.stop, step)]
 
 
 Tensors = dict[str, StoredTensor]

@@ -36,18 +36,36 @@ class TensorNames:
         name = _WRAPPERS.sub("", stored_name)
         return not _NEVER_USED.search(name) and not (self.unused and re.search(self.unused, name))
 
+    def is_transposed(self, stored_name: str) -> bool:
+        return bool(self.transposed and re.search(self.transposed, self._renamed(stored_name)[1:-1]))
+
+    def stored_names(self, layer: str, config: DecoderConfig) -> list[str]:
+        """What a checkpoint may call this layer of the decoder, or the fused one that holds it."""
+        names = [f".{layer}."]
+        for fused, parts in self._fusions(config).items():
+            names += [names[0].replace(f".{part}.", f".{fused}.") for part in parts]
+        for old, new in reversed(list(self.renames.items())):
+            names += [name.replace(f".{new}.", f".{old}.") for name in names if f".{new}." in name]
+        return [name[1:-1] for name in dict.fromkeys(names)]
+
+    def _renamed(self, stored_name: str) -> str:
+        """With a dot at each end."""
+        dotted = f".{_WRAPPERS.sub('', stored_name)}."
+        for old, new in self.renames.items():
+            dotted = dotted.replace(f".{old}.", f".{new}.")
+        return dotted
+
+    def _fusions(self, config: DecoderConfig) -> Fusions:
+        return {**_usual_fusions(config), **self.fused(config)}
+
     def for_decoder(self, stored: Tensors, config: DecoderConfig) -> Tensors:
         """Views of the stored tensors under the decoder's names. What is not understood keeps its name."""
         tensors: Tensors = {}
         origins: dict[str, str] = {}
-        fusions = {**_usual_fusions(config), **self.fused(config)}
+        fusions = self._fusions(config)
         for stored_name, tensor in stored.items():
-            dotted = f".{_WRAPPERS.sub('', stored_name)}."
-            for old, new in self.renames.items():
-                dotted = dotted.replace(f".{old}.", f".{new}.")
-            if self.transposed and re.search(self.transposed, dotted[1:-1]):
-                tensor = tensor.transposed()
-            for name, part in _unfused(dotted, tensor, fusions).items():
+            tensor = tensor.transposed() if self.is_transposed(stored_name) else tensor
+            for name, part in _unfused(self._renamed(stored_name), tensor, fusions).items():
                 if name in tensors and not part.equals(tensors[name]):
                     raise ValueError(
                         f"In the checkpoint, {origins[name]} and {stored_name} give different values for "

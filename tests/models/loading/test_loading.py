@@ -118,7 +118,7 @@ def test_the_text_decoder_of_a_gemma_3_with_vision(tmp_path, case_folder):
             r"no place for .*q_proj\.bias",
         ),
         ("llama", lambda t: {**t, "model.norm.weight": ONES}, r"norm\.weight has the shape \(8,\)"),
-        ("llama", lambda t: {**t, EMBEDDING: t[EMBEDDING].astype(np.int8)}, "I8: pre-quantised"),
+        ("llama", lambda t: {**t, EMBEDDING: t[EMBEDDING].astype(np.int8)}, "I8, but .* no quantization_c"),
         ("gemma2", lambda t: {**t, "lm_head.weight": -t[EMBEDDING]}, "tie_word_embeddings"),
         ("llama", lambda t: {**t, "norm.weight": -t["model.norm.weight"]}, "give different values"),
         ("qwen3_moe", lambda t: {**t, EXPERT: t[EXPERT].astype(np.int8)}, r"experts\.5.*I8"),
