@@ -54,6 +54,16 @@ def preferred_dialect() -> str:
     return "mosaic" if why_unusable("triton") or current_card().kind in _proven() else "triton"
 
 
+def current_dialect() -> str:
+    """That of `attention_backend`, or else the one that "auto" means."""
+    dialect: str = attention_backend.value
+    if dialect not in DIALECTS:
+        return preferred_dialect()
+    if reason := why_unusable(dialect):
+        raise ValueError(reason)
+    return dialect
+
+
 def why_unusable(dialect: str) -> str | None:
     """Why this JAX cannot run "mosaic" or "triton" on this card, and the cure."""
     version, card = jax.__version_info__[:3], current_card()

@@ -35,6 +35,11 @@ class Card(jax.sharding.AbstractDevice):
             }}
         """
 
+    def as_triton_knows_it(self):
+        """Without the card at hand, Triton lowers only for the names on JAX's list."""
+        names = {"8.9": "NVIDIA L40", "12.0": "NVIDIA RTX PRO 6000"}
+        return dataclasses.replace(self, device_kind=names.get(self.compute_capability, self.device_kind))
+
     def tracing(self):
         return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=self))
 

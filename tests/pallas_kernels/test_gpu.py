@@ -138,5 +138,4 @@ def test_only_the_triton_backend_imports_pallas_triton():
         if isinstance(node, ast.Import | ast.ImportFrom)
         and any(name.startswith("jax") and "triton" in name for name in names_in(node))
     }
-    outside = {name for name in importers if not name.startswith("pallas_kernels/attention/triton/")}
-    assert outside == {"pallas_kernels/matmul/grouped/triton"}
+    assert importers and all("triton" in name.split("/") for name in importers)

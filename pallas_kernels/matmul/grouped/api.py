@@ -6,7 +6,7 @@
 import jax
 from jax import lax
 
-from pagejax.pallas_kernels.gpu import DIALECTS, attention_backend, preferred_dialect, why_unusable
+from pagejax.pallas_kernels.gpu import current_dialect, why_unusable
 from pagejax.pallas_kernels.matmul.grouped import xla
 from pagejax.pallas_kernels.matmul.quantized import api as quantized
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
@@ -43,12 +43,7 @@ def grouped_matmul(
 
 def _on_gpu(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, interpret: object) -> jax.Array:
     """Each dialect is imported only here, since not every JAX has both."""
-    dialect = attention_backend.value
-    if dialect not in DIALECTS:
-        dialect = preferred_dialect()
-    elif reason := why_unusable(dialect):
-        raise ValueError(reason)
-    if dialect == "mosaic":
+    if current_dialect() == "mosaic":
         from pagejax.pallas_kernels.matmul.grouped import mosaic
 
         if mosaic.serves(x, weights):

@@ -39,21 +39,17 @@ def quantized_matmul(
         weight = weight.replace(activations=None, activation_group=None, input_scale=None)
     if platform == "cpu" and cpu.serves(x, weight):
         return cpu.multiply(x, weight, group_sizes).astype(dtype)
+    # In float32 the result is that of the dequantised weight, which no tensor core gives.
+    if x.dtype != jnp.float32 and platform in ("gpu", "cuda", "tpu"):
+        from pagejax.pallas_kernels.matmul.quantized import tpu
+        from pagejax.pallas_kernels.matmul.quantized.gpu import choice
+
+        multiply = tpu.multiply if platform == "tpu" else choice.multiply
+        if (product := multiply(x, weight, group_sizes, dtype, interpret)) is not None:
+            return product
     if group_sizes is None:
-        return _dense(x, weight, platform, dtype, interpret)
-    return _grouped(x, weight, group_sizes, platform, interpret).astype(dtype)
-
-
-def _dense(
-    x: jax.Array, weight: QuantizedWeight, platform: str | None, dtype: DTypeLike, interpret: object
-) -> jax.Array:
-    return reference.multiply(x, weight, dtype)
-
-
-def _grouped(
-    x: jax.Array, weights: QuantizedWeight, group_sizes: jax.Array, platform: str | None, interpret: object
-) -> jax.Array:
-    return reference.multiply_grouped(x, weights, group_sizes, differentiable=platform is None)
+        return reference.multiply(x, weight, dtype)
+    return reference.multiply_grouped(x, weight, group_sizes, differentiable=platform is None).astype(dtype)
 
 
 def _in_stored_order(x: jax.Array, order: jax.Array, group_sizes: jax.Array | None) -> jax.Array:
