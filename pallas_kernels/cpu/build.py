@@ -22,7 +22,13 @@ _FOLDER = Path(__file__).parent
 # A library is the handlers.cc of a folder. Only a quantised model waits for the second to be built.
 MAIN, QUANTIZED = ".", "quantized"
 _TARGETS = {
-    MAIN: ("pagejax_linear", "pagejax_attention", "pagejax_convolution", "pagejax_delta_rule"),
+    MAIN: (
+        "pagejax_linear",
+        "pagejax_grouped",
+        "pagejax_attention",
+        "pagejax_convolution",
+        "pagejax_delta_rule",
+    ),
     QUANTIZED: ("pagejax_quantized",),
 }
 _SWITCH = "PAGEJAX_CPU_KERNELS"

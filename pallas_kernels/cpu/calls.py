@@ -32,6 +32,17 @@ linear.defjvps(
 )
 
 
+def serves_grouped(x: jax.Array, weights: jax.Array) -> bool:
+    fits = x.shape[1:] == weights.shape[1:2] and weights.shape[2] % _LANES == 0
+    return fits and all(array.dtype in (jnp.float32, jnp.bfloat16) for array in (x, weights)) and is_enabled()
+
+
+def grouped(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """[rows, in], sorted by group, times [groups, in, out] gives float32 [rows, out]."""
+    sizes = jnp.asarray(group_sizes, jnp.int32).reshape(len(weights))
+    return _call("pagejax_grouped", (len(x), weights.shape[2]), x.astype(jnp.float32), weights, sizes)
+
+
 def serves_attention(head_dim: int, value_dim: int) -> bool:
     return head_dim % _LANES == value_dim % _LANES == 0 and is_enabled()
 

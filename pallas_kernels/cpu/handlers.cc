@@ -1,6 +1,7 @@
 // The kernels as XLA custom calls. calls.py checks the shapes and dtypes that they get.
 #include "attention.h"
 #include "attention_many_heads.h"
+#include "grouped.h"
 #include "linear.h"
 #include "parallel.h"
 #include "recurrent.h"
@@ -22,6 +23,22 @@ void RunLinear(ffi::ThreadPool& pool, const F32& x, const ffi::AnyBuffer& weight
 ffi::Error LinearCall(ffi::ThreadPool pool, F32 x, ffi::AnyBuffer weight, ffi::Result<F32> out) {
   const auto run = weight.element_type() == ffi::F32 ? RunLinear<float> : RunLinear<BFloat16>;
   run(pool, x, weight, out->typed_data());
+  return ffi::Error::Success();
+}
+
+template <typename Weight>
+void RunGrouped(ffi::ThreadPool& pool, const F32& x, const ffi::AnyBuffer& weights, const S32& sizes, F32& out) {
+  const auto shape = weights.dimensions();
+  const auto* matrices = static_cast<const Weight*>(weights.untyped_data());
+  Grouped<Weight> grouped{x.typed_data(), matrices, out.typed_data(), shape[1], shape[2]};
+  grouped.Plan(sizes.typed_data(), shape[0], x.dimensions()[0]);
+  std::fill_n(out.typed_data(), out.element_count(), 0.f);
+  ParallelFor(pool, grouped.num_tasks(), out.element_count() * shape[1] / kWorkPerThread, grouped);
+}
+
+ffi::Error GroupedCall(ffi::ThreadPool pool, F32 x, ffi::AnyBuffer weights, S32 sizes, ffi::Result<F32> out) {
+  const auto run = weights.element_type() == ffi::F32 ? RunGrouped<float> : RunGrouped<BFloat16>;
+  run(pool, x, weights, sizes, *out);
   return ffi::Error::Success();
 }
 
@@ -132,6 +149,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pagejax_linear, LinearCall,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::AnyBuffer>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    pagejax_grouped, GroupedCall,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_attention, AttentionCall,
                               ffi::Ffi::Bind()

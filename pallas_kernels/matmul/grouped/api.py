@@ -6,6 +6,7 @@
 import jax
 from jax import lax
 
+from pagejax.pallas_kernels.cpu import calls as cpu
 from pagejax.pallas_kernels.gpu import current_dialect, why_unusable
 from pagejax.pallas_kernels.matmul.grouped import xla
 from pagejax.pallas_kernels.matmul.quantized import api as quantized
@@ -35,6 +36,8 @@ def grouped_matmul(
             return lax.ragged_dot(x, weights, group_sizes)
         case "gpu" | "cuda":
             return _on_gpu(x, weights, group_sizes, interpret)
+        case "cpu" if cpu.serves_grouped(x, weights):
+            return cpu.grouped(x, weights, group_sizes).astype(x.dtype)
         case "cpu":
             return xla.tile_by_tile(x, weights, group_sizes)
         case _:

@@ -51,6 +51,25 @@ def test_kernel_products_are_independent_of_the_batch(dtype):
         np.testing.assert_array_equal(calls.linear(x[-num_tokens:], weight), whole[-num_tokens:])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_grouped_products_are_exact_where_float32_can_be(dtype):
+    """With a group taller than a task, a short last block of inputs, and a second strip that ends narrow."""
+    rng, sizes = np.random.default_rng(0), np.int32([0, 1, 200, 0, 2, 3, 4, 5, 7])
+    weights, x = rng.integers(-7, 8, (9, 70, 592)), rng.integers(-4095, 4096, (225, 70))
+    arguments = x.astype(np.float32), weights.astype(jnp.dtype(dtype))
+    assert calls.serves_grouped(*arguments) and not calls.serves_grouped(arguments[0], arguments[1][..., :-8])
+    expected = np.einsum("ri,rio->ro", x[:222], np.repeat(weights, sizes, axis=0))
+    np.testing.assert_array_equal(calls.grouped(*arguments, sizes)[:222], expected)
+
+
+def test_grouped_products_are_independent_of_the_batch():
+    weights, x = normal(2, 70, 80), normal(9, 70)
+    whole = np.asarray(calls.grouped(x, weights, np.int32([0, 9])))
+    for num_rows in range(1, 9):
+        own = calls.grouped(x, weights, np.int32([9 - num_rows, num_rows]))
+        np.testing.assert_array_equal(np.asarray(own)[-num_rows:], whole[-num_rows:])
+
+
 @pytest.mark.parametrize(
     ("x", "weight"),
     [
