@@ -72,6 +72,7 @@ def _rewritten_files(folder: Path) -> dict[str, str]:
         texts["tokenizer.json"] = tiktoken_as_tokenizer_json(folder / TIKTOKEN_FILE, settings)
         settings |= _AS_IT_IS
         del settings["auto_map"]
+        files["config.json"] = {}  # transformers would warn of its model_type
     elif vocabulary != "tokenizer.json" and "tokenizer.model" in names:
         settings = {"add_bos_token": True} | settings  # as Llama, Mistral and Gemma were trained
     if not settings.get("chat_template") and "chat_template.json" in names:
