@@ -67,6 +67,10 @@ class CausalLM(nnx.Module):
         module.layout = layout
         return module
 
+    def with_context(self, length: int) -> Self:
+        """The module as an engine with this `max_model_len` runs it. Only LongRoPE depends on that."""
+        return self
+
     @overload
     def __call__(
         self,
@@ -116,7 +120,7 @@ class CausalLM(nnx.Module):
                 raise ValueError(
                     f"Token id {outside[0]} is outside the vocabulary of {self.shape.vocab_size}."
                 )
-        graph, state = nnx.split(self.with_layout(MeshLayout()))
+        graph, state = nnx.split(self.with_context(ids.shape[1]).with_layout(MeshLayout()))
         # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
         is_float32 = all(weight.dtype == jnp.float32 for weight in flatten(self.params).values())
         precision = jax.default_matmul_precision.value or ("highest" if is_float32 else None)

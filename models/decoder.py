@@ -1,5 +1,8 @@
 """The one decoder behind every built-in family. Its attribute names are the keys of the params tree."""
 
+from dataclasses import replace
+from typing import Self
+
 import jax
 from flax import nnx
 
@@ -8,7 +11,8 @@ from pagejax.models.config import DecoderConfig, ModelShape
 from pagejax.models.layer_cache import LayerCache
 from pagejax.models.layers.block import Block
 from pagejax.models.layers.dense import Embedding, Norm, soft_capped
-from pagejax.models.layers.rope import rotation_at
+from pagejax.models.layers.gemma4 import LayerEmbeddings
+from pagejax.models.layers.rope import for_context, rotation_at
 
 
 class Decoder(CausalLM):
@@ -20,6 +24,7 @@ class Decoder(CausalLM):
         self.embed_positions = (
             Embedding((config.max_model_len, config.hidden_size), None) if config.learned_positions else None
         )
+        self.layer_inputs = LayerEmbeddings(config) if config.layer_input_width else None
         self.layers = nnx.List(
             [(layer.block or Block)(config, layer, fuse_qkv, fuse_mlp) for layer in config.layers]
         )
@@ -33,14 +38,19 @@ class Decoder(CausalLM):
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
             max_model_len=config.max_model_len,
-            activation_width=max(
-                max(config.hidden_size, x.self_attn.width, x.mlp.width) for x in self.layers
-            ),
+            activation_width=max(part.width for part in (*self.layers, self.layer_inputs) if part),
         )
 
     @property
     def layer_caches(self) -> tuple[LayerCache, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
+
+    def with_context(self, length: int) -> Self:
+        if (config := for_context(self.config, length)) == self.config:
+            return self
+        module = nnx.clone(self)
+        module.config, module.shape = config, replace(self.shape, max_model_len=config.max_model_len)
+        return module
 
     def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         config, layout = self.config, self.layout
@@ -50,11 +60,14 @@ class Decoder(CausalLM):
         if self.embed_positions is not None:
             x += self.embed_positions(positions, layout)
         x = layout.constrain(x, "tokens", None)
+        own_inputs = (
+            self.layer_inputs(token_ids, x, layout) if self.layer_inputs else [None] * len(self.layers)
+        )
         ropes = dict.fromkeys(layer.rope for layer in config.layers)
         rotations = {rope: rotation_at(positions, rope, layout.platform) if rope else None for rope in ropes}
         for index, (layer, options) in enumerate(zip(self.layers, config.layers, strict=True)):
             with jax.named_scope(f"layer_{index}"):
-                x = layer(attend, index, x, rotations[options.rope], None, layout)
+                x = layer(attend, index, x, rotations[options.rope], own_inputs[index], layout)
         return self.norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -53,6 +53,10 @@ class ModelSource:
     def shape(self) -> ModelShape:
         return self._module.shape
 
+    def with_context(self, length: int) -> "ModelSource":
+        """See `CausalLM.with_context`."""
+        return dataclasses.replace(self, _module=self._module.with_context(length))
+
     def bind(
         self, mesh: Mesh, dtype: DTypeLike, expert_parallel: bool = False, quantization: str | None = None
     ) -> "BoundModel":

@@ -17,6 +17,7 @@ _WRAPPERS = re.compile(
 # Rope's tables, and the value head that reinforcement learning leaves behind.
 _NEVER_USED = re.compile(r"rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)$|^v_head\.summary\.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
+_OF_K_OR_V = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 
 Fusions = Mapping[str, Mapping[str, int]]
 """For each fused projection, its parts and their widths. That pattern repeats along the output axis, so
@@ -31,6 +32,7 @@ class TensorNames:
     unused: str | None = None  # a pattern of the stored names that the decoder has no use for
     transposed: str | None = None  # a pattern of the decoder's names that are stored the other way round
     fused: Callable[[DecoderConfig], Fusions] = lambda config: {}  # beside or in place of `_usual_fusions`
+    experts_in: str = "mlp"  # the part of a layer that has the experts
 
     def is_used(self, stored_name: str) -> bool:
         name = _WRAPPERS.sub("", stored_name)
@@ -79,7 +81,7 @@ class TensorNames:
                     "config.json ties the head to the embedding, but the checkpoint has an lm_head.weight "
                     "that differs from it. Set tie_word_embeddings to false to use that head."
                 )
-        return _with_stacked_experts(_without_draft_layers(tensors, config), config)
+        return _with_stacked_experts(_without_spares(tensors, config), config, self.experts_in)
 
 
 def _usual_fusions(config: DecoderConfig) -> Fusions:
@@ -104,19 +106,23 @@ def _unfused(dotted: str, tensor: StoredTensor, fusions: Fusions) -> Tensors:
     return {dotted[1:-1]: tensor}
 
 
-def _without_draft_layers(tensors: Tensors, config: DecoderConfig) -> Tensors:
-    """DeepSeek and GLM store their multi-token head as layers after the last, each with an eh_proj."""
+def _without_spares(tensors: Tensors, config: DecoderConfig) -> Tensors:
+    def is_spare(name: str) -> bool:
+        if not (layer := _LAYER.match(name)):
+            return False
+        if int(layer[1]) >= len(
+            config.layers
+        ):  # DeepSeek and GLM store their multi-token head as more layers
+            return f"{layer[0]}eh_proj.weight" in tensors
+        # Gemma 4 stores K and V for the layers that read another's too.
+        return config.layers[int(layer[1])].kv_layer is not None and bool(_OF_K_OR_V.search(name))
 
-    def is_draft(name: str) -> bool:
-        layer = _LAYER.match(name)
-        return bool(layer and int(layer[1]) >= len(config.layers) and f"{layer[0]}eh_proj.weight" in tensors)
-
-    return {name: tensor for name, tensor in tensors.items() if not is_draft(name)}
+    return {name: tensor for name, tensor in tensors.items() if not is_spare(name)}
 
 
-def _with_stacked_experts(tensors: Tensors, config: DecoderConfig) -> Tensors:
+def _with_stacked_experts(tensors: Tensors, config: DecoderConfig, part: str) -> Tensors:
     for index, layer in enumerate(config.layers):
-        prefix = f"layers.{index}.mlp.experts"
+        prefix = f"layers.{index}.{part}.experts"
         for matrix in ("gate_proj", "up_proj", "down_proj"):
             if layer.experts is None or f"{prefix}.{matrix}" in tensors:
                 continue

@@ -12,7 +12,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.models.families.published import PUBLISHED
-from tests.models.reference import CASES, FIXTURES, KEPT_LOGITS, REAL_MODELS, TOKEN_IDS, write_case
+from tests.models.reference import (
+    CASES,
+    FIXTURES,
+    KEPT_LOGITS,
+    REAL_MODELS,
+    RECENT_CASES,
+    TOKEN_IDS,
+    write_case,
+)
 from tests.support.tiny import write_json
 
 PROMPTS = [
@@ -28,7 +36,15 @@ NEW_TOKENS = 24
 
 def load(name):
     # Eager attention is the one that applies Gemma 2's soft cap.
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"], report
+    return model.eval()
 
 
 def record_tiny_logits():
@@ -44,14 +60,42 @@ def record_tiny_logits():
     )
 
 
+def record_tiny_training():
+    """Each next token's logprob, and of their mean the gradient and the slope along a second checkpoint."""
+    records, ids = {}, torch.tensor(TOKEN_IDS)
+    for case in RECENT_CASES:
+        with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+            model = load(write_case(f"{folder}/0", case))
+            direction = load(write_case(f"{folder}/1", case, seed=1)).state_dict()
+            weights = dict(model.named_parameters())
+            weights |= {
+                name: each.requires_grad_() for name, each in model.named_buffers() if name in direction
+            }
+            logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            logprobs.mean().backward()
+        slope = sum(
+            (each.grad * direction[name]).sum() for name, each in weights.items() if each.grad is not None
+        )
+        gradient = model.get_input_embeddings().weight.grad[ids][:, KEPT_LOGITS]
+        for name, value in {"logprobs": logprobs, "slope": slope, "gradient": gradient}.items():
+            records[f"{case}.{name}"] = value.detach().numpy()
+    np.savez_compressed(FIXTURES / "tiny_training.npz", **records)
+
+
 def record_published():
     """What transformers builds from each config. The weights are shapes only."""
     lines = []
     for name, (values, _) in PUBLISHED.items():
         with tempfile.TemporaryDirectory() as folder:
-            write_json(f"{folder}/config.json", values)
-            config = AutoConfig.from_pretrained(folder).get_text_config()
-        dtype = str(config.dtype or torch.float32).removeprefix("torch.")
+            plain = {
+                key: value for key, value in values.items() if key not in ("auto_map", "quantization_config")
+            }
+            if plain["model_type"] == "kimi_k2":  # which transformers knows only inside kimi_k25
+                plain["model_type"] = "deepseek_v3"
+            write_json(f"{folder}/config.json", plain)
+            whole = AutoConfig.from_pretrained(folder)
+        config = whole.get_text_config()
+        dtype = str(whole.dtype or config.dtype or torch.float32).removeprefix("torch.")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
         body = model.base_model
@@ -59,18 +103,22 @@ def record_published():
         layers = []
         for index, layer in enumerate(body.h if rotary is None else body.layers):
             attention, rope = layer.attn if rotary is None else layer.self_attn, None
-            if rotary is not None:
+            if rotary is not None and getattr(attention, "use_rope", True):
                 kind = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[index]}_"
                 frequencies = getattr(rotary, f"{kind}inv_freq")[::8].tolist()
                 rope = [getattr(rotary, f"{kind}attention_scaling"), *frequencies]
             window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
             layers.append({"window": window, "scale": attention.scaling, "rope": rope})
         kinds = [layer for index, layer in enumerate(layers) if layer not in layers[:index]]
+        stored = model.state_dict()
+        buffers = sum(each.numel() for key, each in model.named_buffers() if key in stored)
         record = {
             "dtype": dtype,
-            "num_weights": model.num_parameters(),
+            "num_weights": model.num_parameters() + buffers,
             "norm_eps": config.layer_norm_epsilon if rotary is None else config.rms_norm_eps,
-            "experts_per_token": getattr(config, "num_experts_per_tok", None),
+            "experts_per_token": getattr(
+                config, "num_experts_per_tok", getattr(config, "top_k_experts", None)
+            ),
             "layers": [kinds.index(layer) for layer in layers],
             "kinds": kinds,
         }
@@ -108,6 +156,7 @@ def write_lines(path, brackets, items):
 if __name__ == "__main__":
     with torch.no_grad():
         record_tiny_logits()
+        record_tiny_training()
         record_published()
         for short_name, name in REAL_MODELS.items():
             if "tiny" not in sys.argv:

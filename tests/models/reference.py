@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.recent import RECENT
 from tests.support.tiny import FAMILIES, write_tiny_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -12,7 +13,21 @@ TOKEN_IDS = np.random.RandomState(0).randint(0, 509, 24)  # three sliding window
 KEPT_LOGITS = slice(None, None, 13)
 
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
+_GEMMA4_MOE = {
+    **{"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 2, "use_bidirectional_attention": "vision"},
+    **{"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "num_hidden_layers": 2},
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_PLAIN_QUERIES = {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rope_scaling": None}
+RECENT_CASES = {
+    **{family: (family, {}) for family in RECENT},
+    "gemma4_moe": ("gemma4_text", _GEMMA4_MOE),
+    "deepseek_plain_queries": ("deepseek_v3", {**_PLAIN_QUERIES, "norm_topk_prob": False}),
+    "phi3_short": ("phi3", {"original_max_position_embeddings": 32}),
+}
 CASES = {
+    **RECENT_CASES,
     **{family: (family, {}) for family in FAMILIES},
     "llama3_rope": (
         "llama",
@@ -71,9 +86,9 @@ VERSION_1_CONFIG = {
 }
 
 
-def write_case(folder, case):
+def write_case(folder, case, seed=0):
     family, overrides = CASES[case]
-    return write_tiny_checkpoint(folder, family, **overrides)
+    return write_tiny_checkpoint(folder, family, seed=seed, **overrides)
 
 
 def assert_matches_transformers(logits, case):

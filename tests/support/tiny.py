@@ -8,6 +8,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.recent import RECENT
+
 # Ids 0-255 are the bytes, these follow, and pairs of letters fill the rest of the vocabulary.
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS_TOKEN_ID = 258
@@ -28,6 +30,7 @@ _COMMON = {
 }
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 _GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+_OFFSET_NORMS = ("gemma2", "gemma3_text")  # their weights are offsets from 1
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _COMMON),
     "mistral": ("MistralForCausalLM", {**_COMMON, "sliding_window": WINDOW}),
@@ -107,24 +110,28 @@ def write_json(path, value):
 
 
 def tiny_config(family="llama", **overrides):
-    architecture, fields = FAMILIES[family]
+    architecture, fields, *_ = (FAMILIES | RECENT)[family]
     names = {"architectures": [architecture], "model_type": family, "torch_dtype": "float32"}
     return {**names, "bos_token_id": None, "eos_token_id": EOS_TOKEN_ID, **fields, **overrides}
 
 
 def tiny_tensors(config, seed=0):
     """Sharp attention and a weak embedding, so that greedy output varies and depends on the context."""
-    shapes = _gpt2_shapes(config) if config["model_type"] == "gpt2" else _llama_like_shapes(config)
+    family = config["model_type"]
+    shapes_of = {"gpt2": _gpt2_shapes} | {name: entry[2] for name, entry in RECENT.items()}
+    shapes = shapes_of.get(family, _llama_like_shapes)(config)
     tensors = {}
     for name, shape in shapes.items():
         # RandomState, whose stream NumPy keeps fixed across versions.
         noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
         if len(shape) == 1:
-            is_centred = name.endswith("bias") or config["model_type"].startswith("gemma")
+            is_centred = name.endswith("bias") or family in _OFFSET_NORMS
             values = 0.2 * noise + (0 if is_centred else 1)
+            if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+                values *= 0.6  # its attention has no other scale
         else:
             gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "c_attn", "lm_head")) else 1
-            if "embed_tokens" in name and config["model_type"].startswith("gemma"):
+            if "embed_tokens" in name and family.startswith("gemma"):
                 gain = 0.4  # Gemma scales its embedding up, and a tied head would then repeat the input
             values = gain * noise / np.sqrt(shape[0] if ".c_" in name else shape[1])
         tensors[name] = values.astype(np.float32)

@@ -3,6 +3,8 @@
 An entry has the fields that matter and the oddities of its kind, with fewer layers.
 """
 
+from tests.support.real_configs import REAL_CONFIGS, cut
+
 
 def _config(architecture, model_type, hidden, width, heads, kv_heads, vocab, context, **fields):
     sizes = {"hidden_size": hidden, "intermediate_size": width, "num_attention_heads": heads}
@@ -145,4 +147,8 @@ PUBLISHED = {
         | {"max_position_embeddings": 2048, "activation_function": "gelu_fast"},
         2048,
     ),
+}
+PUBLISHED |= {
+    name: (cut(config, layers), config.get("text_config", config)["max_position_embeddings"])
+    for name, (config, layers) in REAL_CONFIGS.items()
 }

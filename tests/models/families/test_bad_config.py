@@ -8,6 +8,7 @@ from pagejax.models import open_model
 from pagejax.models.config import Fields
 from pagejax.models.families import FAMILIES
 from tests.support import tiny
+from tests.support.recent import RECENT
 from tests.support.tiny import tiny_config, write_json
 
 
@@ -52,6 +53,19 @@ from tests.support.tiny import tiny_config, write_json
         ("mixtral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("qwen3_moe", {"layer_types": ["full_attention"] * 2, "use_sliding_window": True}, "layer_types"),
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 5}, "topk_group"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers.*layer 1"),
+        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 256}, "vocab_size_per_layer_input"),
+        ("gpt_oss", {"hidden_act": "gelu"}, "hidden_act"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor.*a list of 4"),
+        ("glm4_moe", {"partial_rotary_factor": 0.2}, "3 elements to rotate"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
     ],
 )
 def test_bad_config(family, overrides, message, tmp_path):
@@ -74,16 +88,21 @@ def test_a_field_that_is_given_twice_is_named(tmp_path, caplog):
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    tested = {family.describe for family in FAMILIES if family.model_type in tiny.FAMILIES}
-    assert tested == {family.describe for family in FAMILIES}
+    tested = {
+        family.describe.__module__ for family in FAMILIES if family.model_type in tiny.FAMILIES | RECENT
+    }
+    assert tested == {family.describe.__module__ for family in FAMILIES}
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", tiny.FAMILIES | RECENT)
 def test_any_value_in_any_field_is_read_or_refused_as_config_json(name):
     describe = next(family.describe for family in FAMILIES if family.model_type == name)
     rope = {"type": "yarn", "factor": 2.0, "beta_fast": 8, "mscale": 1, "mscale_all_dim": 1}
     rope |= {"original_max_position_embeddings": 64, "rope_theta": 100}
-    config = tiny_config(name, layer_types=None, rope_parameters=None, text_config=None, mlp_only_layers=None)
+    config = dict.fromkeys(
+        ("layer_types", "rope_parameters", "text_config", "mlp_only_layers")
+    ) | tiny_config(name)
+    config = dict.fromkeys(("no_rope_layers", "per_layer_config") if name in RECENT else ()) | config
     odd = [None, True, 0, -1, 1e-320, 0.5, 10**15, 10**400, float("inf"), "", "1", [], [[]], [{}], {"a": []}]
     changes = [{field: value} for field in config for value in odd]
     changes += [{"rope_scaling": {**rope, field: value}} for field in rope for value in odd]

@@ -26,7 +26,7 @@ def opened(tmp_path):
 def test_published_configs(name, opened):
     (values, context), expected = PUBLISHED[name], json.loads((FIXTURES / "published.json").read_text())[name]
     source = opened(values)
-    config = source._module.config
+    config = source._module.with_context(1).config  # transformers starts with the short factors of LongRoPE
     assert (source.shape.max_model_len, source.dtype.name) == (context, expected["dtype"])
     assert sum(leaf.size for leaf in jax.tree.leaves(source._module.params)) == expected["num_weights"]
     assert config.norm_eps == expected["norm_eps"]
@@ -36,7 +36,8 @@ def test_published_configs(name, opened):
         assert (layer.scale or config.head_dim**-0.5) == pytest.approx(wanted["scale"])
         rotation = [rope.magnitude, *rope.frequencies[::8]] if rope else []
         assert rotation == pytest.approx(wanted["rope"] or [], rel=1e-6)
-        assert (layer.experts and layer.experts.per_token) == expected["experts_per_token"]
+    chosen = {layer.experts.per_token for layer in config.layers if layer.experts}
+    assert chosen == {expected["experts_per_token"]} - {None}
 
 
 @pytest.mark.parametrize(
