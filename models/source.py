@@ -21,7 +21,7 @@ from pagejax.models.loading import hub, orbax_files, safetensors_files, settings
 from pagejax.models.loading.dummy import load_dummy
 from pagejax.models.loading.loader import Forms, Loader, Targets
 from pagejax.models.loading.quantized import checkpoint
-from pagejax.models.loading.quantized.config import SIDE_FILES, find_format
+from pagejax.models.loading.quantized.config import MODELOPT_FILE, find_format, refuse_modelopt, side_files
 from pagejax.models.loading.quantized.format import Format
 from pagejax.models.loading.staging import restore_if_interrupted
 from pagejax.models.quantization import choose_forms, load_weights, quantizable_shapes
@@ -160,9 +160,13 @@ def open_model(
         orbax_files.refuse_manager_root(weights_folder)
         if values.get("transformers_weights") not in (None, *safetensors_files.ENTRY_FILES):
             raise Fields(values).invalid("transformers_weights", "null, and the usual names for the files")
-        if is_hub_id:
-            hub.download_weights(os.fspath(model), weights_folder)
         hub_id = os.fspath(model) if is_hub_id else None
+        if hub_id and not safetensors_files.has_weights(weights_folder):
+            hub.download_if_published(hub_id, weights_folder, [MODELOPT_FILE])
+        if format is None:
+            refuse_modelopt(weights_folder)
+        if hub_id:
+            hub.download_weights(hub_id, weights_folder)
         loader, format = _open_safetensors(weights_folder, values, module, family, hub_id)
     dtype = dtype or (loader.dtype if loader else "float32")
     forms = loader.quantized if loader else {}
@@ -191,7 +195,7 @@ def _open_safetensors(
         # Beside floats, a quantiser's own files are left over or are about an export.
         is_packed = not checkpoint.are_floats(stored)
         if is_packed and hub_id:
-            hub.download_if_published(hub_id, folder, SIDE_FILES)
+            hub.download_if_published(hub_id, folder, side_files(config))
         if format := find_format(config, folder if is_packed else None):
             stored = checkpoint.decoded(stored, format, family.tensor_names, folder)
         checkpoint.check_scaled(stored, format, folder)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pagejax.models.loading.safetensors_files import ENTRY_FILES, GPTQ_FILE, weight_files
+from pagejax.models.loading.safetensors_files import ENTRY_FILES, GPTQ_FILE, has_weights, weight_files
 from pagejax.models.loading.settings import GENERATION_FILE
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -74,7 +74,7 @@ def find_folder(model: str, or_with: Sequence[str] = ()) -> tuple[Path, bool]:
 
 def download_weights(model: str, folder: Path) -> None:
     """Completes a snapshot from `find_folder` with the weights of the same revision."""
-    if all(path.exists() for path in weight_files(folder)):
+    if has_weights(folder):
         return
     snapshot = _Snapshot(model, folder)
     for name in (*ENTRY_FILES, GPTQ_FILE):  # the last may give the weights another name

@@ -40,6 +40,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(_read_index(folder).values())) or [_single_file(folder)]]
 
 
+def has_weights(folder: Path) -> bool:
+    return all(path.exists() for path in weight_files(folder))
+
+
 def _single_file(folder: Path) -> str:
     """AutoGPTQ names it after the scheme, as in gptq_model-4bit-128g.safetensors."""
     if (folder / GPTQ_FILE).exists() and not (folder / SINGLE_FILE).exists():

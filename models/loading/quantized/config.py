@@ -16,18 +16,17 @@ _READERS = {
     "mxfp4": mxfp4.read_format,
 }
 # Where tools keep their settings outside config.json, with the method that each file implies.
-SIDE_FILES = {GPTQ_FILE: "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_SIDE_FILES = {GPTQ_FILE: "gptq", "quant_config.json": "awq"}
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 def find_format(config: dict[str, Any], folder: Path | None = None) -> Format | None:
     """None for floats. Refuses any scheme that is not read. Side files in `folder` complete the config."""
     settings = _in_config(config)
-    stated = settings and _method(settings)
-    for name, method in SIDE_FILES.items():
-        if folder and stated in (None, method) and (folder / name).exists():
+    for name, method in side_files(config).items():
+        if folder and (folder / name).exists():
             side = Settings(read_json(folder / name), name)
             place = f"{settings.place} or {name}" if settings else name
-            # transformers' copy lacks what its class did not know, at times the version of the zero points.
             settings = Settings({"quant_method": method, **side.values, **(settings or side).values}, place)
             break
     if settings is None:
@@ -35,11 +34,31 @@ def find_format(config: dict[str, Any], folder: Path | None = None) -> Format | 
     if (method := _method(settings)) is None:
         raise settings.invalid("quant_method", f"one of {', '.join(_READERS)}")
     if method not in _READERS:
-        raise ValueError(
-            f"According to {settings.place}, the weights are quantised by {method}, which pagejax does not "
-            f"read. It reads {', '.join(_READERS)}. Use a release in one of those, or in floats."
-        )
+        raise _not_read(settings.place, method)
     return _READERS[method](settings)
+
+
+def side_files(config: dict[str, Any]) -> dict[str, str]:
+    """The files that may say more than config.json, and the method that each implies."""
+    if (settings := _in_config(config)) is None or (method := _method(settings)) is None:
+        return _SIDE_FILES
+    # transformers' copy lacks what its class did not know, at times the version of GPTQ's zero points.
+    return {GPTQ_FILE: method} if method == "gptq" and not settings.get("checkpoint_format") else {}
+
+
+def refuse_modelopt(folder: Path) -> None:
+    """Its config.json need not say that the weights are quantised."""
+    if (folder / MODELOPT_FILE).exists():
+        settings = Settings(read_json(folder / MODELOPT_FILE), MODELOPT_FILE).inner("quantization")
+        if algorithm := settings.get("quant_algo"):
+            raise _not_read(MODELOPT_FILE, f"modelopt ({algorithm})")
+
+
+def _not_read(place: str, method: str) -> ValueError:
+    return ValueError(
+        f"According to {place}, the weights are quantised by {method}, which pagejax does not read. "
+        f"It reads {', '.join(_READERS)}. Use a release in one of those, or in floats."
+    )
 
 
 def _in_config(config: dict[str, Any]) -> Settings | None:
