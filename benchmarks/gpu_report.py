@@ -34,6 +34,7 @@ PARTS = {
     "mosaic.race": 360,
     "small_model": 90,
     "experts": 240,
+    "recent": 540,
     "sweep": 150,
     "attention": 150,
     "throughput": 300,

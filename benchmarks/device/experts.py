@@ -16,16 +16,24 @@ from pagejax.models.layers import block, moe
 
 def run(context: Context) -> dict[str, Any]:
     engine_job.take_whole_device()
-    result: dict[str, Any] = {**context.describe_device(), "decode": [], "targets": []}
-    bandwidth = ceilings.measured(context)["bytes_per_second"]
-    targets, length = ({1: 0.6, 2: 0.8}, 16) if context.toy else ({1: 0.6, 64: 0.8}, 512)
-    with engine_job.model_folder(engine_job.QWEN3_30B_A3B, context.toy) as folder:
+    device, targets = context.describe_device(), {1: 0.6, 2 if context.toy else 64: 0.8}
+    decode, checked = against_the_floor(context, engine_job.QWEN3_30B_A3B, targets)
+    return {**device, "decode": decode, "targets": checked}
+
+
+def against_the_floor(
+    context: Context, config: engine_job.Config, targets: dict[int, float], **options: Any
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """For each batch size, the step's times, and its share of the floor beside the target."""
+    bandwidth, length = ceilings.measured(context)["bytes_per_second"], 16 if context.toy else 512
+    with engine_job.model_folder(config, context.toy) as folder:
         reads = steps.Reads(folder)
-        with engine_job.start(folder, context.toy) as llm:
+        with engine_job.start(folder, context.toy, **options) as llm:
             timed = {batch: steps.time_decode(llm, batch, length) for batch in targets}
         # Random weights do not route evenly, so the same steps run again, slowly, to be counted.
-        with recorded_group_sizes() as sizes, engine_job.start(folder, context.toy) as llm:
+        with recorded_group_sizes() as sizes, engine_job.start(folder, context.toy, **options) as llm:
             used = {batch: _experts_per_layer(llm, sizes, batch, length) for batch in targets}
+    decode, checked = [], []
     for batch, step in timed.items():
         experts = used[batch] * reads.per_expert / bandwidth
         floor = reads.of_step(batch, step["context"], used[batch]) / bandwidth
@@ -33,11 +41,9 @@ def run(context: Context) -> dict[str, Any]:
         print(
             f"{label}: {step['seconds'] * 1e3:.2f} ms; experts {experts * 1e3:.2f}, floor {floor * 1e3:.2f}"
         )
-        result["decode"].append({"experts_seconds": experts, "floor_seconds": floor, **step})
-        result["targets"].append(
-            check_target(f"{label}: floor / time", floor / step["seconds"], targets[batch])
-        )
-    return result
+        decode.append({"experts_seconds": experts, "floor_seconds": floor, **step})
+        checked.append(check_target(f"{label}: floor / time", floor / step["seconds"], targets[batch]))
+    return decode, checked
 
 
 @contextlib.contextmanager

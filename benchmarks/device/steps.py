@@ -1,7 +1,6 @@
 """Times an engine's steps, and counts the bytes that they must read."""
 
 import contextlib
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from benchmarks.device.timing import kernel_seconds
 from pagejax import LLM, SamplingParams
 from pagejax.models import open_model
 from pagejax.models.causal_lm import flatten
+from pagejax.models.layer_cache import LayerCache, PagedKV, PagedLatent, SharedKV
 from pagejax.models.source import BoundModel
 
 NUM_STEPS = 40
@@ -27,20 +27,40 @@ def bind(folder: str) -> BoundModel:
 
 
 class Reads:
-    """The bytes of a bfloat16 model that a decode step cannot avoid."""
+    """The bytes that a decode step cannot avoid, in bfloat16 or as the checkpoint is quantised."""
 
     def __init__(self, folder: str) -> None:
         model = bind(folder)
-        params, shape = flatten(model.abstract_params), model.source.shape
+        params = flatten(model.abstract_params)
         if "lm_head.weight" in params:  # else the table is the head too
             del params["embed_tokens.weight"]
-        experts = [leaf for name, leaf in params.items() if ".experts." in name]
-        self.weights = 2 * sum(leaf.size for name, leaf in params.items() if ".experts." not in name)
-        self.per_expert = 2 * sum(math.prod(leaf.shape[1:]) for leaf in experts)  # one in every layer
-        self.per_token = 2 * 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim
+        self.weights = sum(_bytes(weight) for name, weight in params.items() if ".experts." not in name)
+        # One in every layer.
+        self.per_expert = sum(
+            _bytes(each) / each.shape[0] for name, each in params.items() if ".experts." in name
+        )
+        self._caches = model.module(model.abstract_params).layer_caches
 
     def of_step(self, batch: int, context: int, experts_per_layer: float = 0) -> float:
-        return self.weights + experts_per_layer * self.per_expert + batch * context * self.per_token
+        cached = sum(self._of_cache(cache, context) for cache in self._caches)
+        return self.weights + experts_per_layer * self.per_expert + batch * cached
+
+    def _of_cache(self, cache: LayerCache, context: int) -> int:
+        match cache:
+            case PagedKV():
+                return 2 * 2 * cache.num_kv_heads * cache.head_dim * min(context, cache.window or context)
+            case PagedLatent():
+                return 2 * cache.width * context
+            case SharedKV():
+                return self._of_cache(self._caches[cache.layer], context)
+            case _:  # a state is read and written
+                return 2 * _bytes(
+                    [jax.ShapeDtypeStruct(x.shape, x.dtype or jnp.bfloat16) for x in cache.arrays]
+                )
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager
