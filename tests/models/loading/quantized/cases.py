@@ -23,6 +23,17 @@ _BIASED = ("qwen2", {**_SIZES, "use_sliding_window": False, "tie_word_embeddings
 _TWO_LAYERS = ("llama", {**_SIZES, "num_hidden_layers": 2, "intermediate_size": 64})
 _EXPERTS = ("qwen3_moe", {**_SIZES, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64})
 _MIXTRAL = ("mixtral", {**_SIZES, "num_local_experts": 4, "intermediate_size": 32})
+_PHI = (
+    "phi3",
+    {**_SIZES, "hidden_size": 64, "rope_scaling": None, "original_max_position_embeddings": 512},
+)
+_MINISTRAL = ("ministral3", {**_SIZES, "intermediate_size": 32})
+_GPT_OSS = ("gpt_oss", {**_SIZES, "layer_types": ["sliding_attention"], "num_local_experts": 4})
+_DEEPSEEK = (
+    "deepseek_v3",
+    {**_SIZES, "num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 0}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
+)
 _GPT2 = ("gpt2", {"n_layer": 1, "n_head": 4, "n_embd": 64, "n_inner": 64})
 
 _FP8, _INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
@@ -48,6 +59,7 @@ def _fp8(**settings):
 
 
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
+_GPT_OSS_FLOATS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 _NO_ROUTER = ("lm_head", "re:.*gate$")
 
 # The family and its sizes, the settings for the writer, and a pattern of the layers that it is to leave.
@@ -58,8 +70,8 @@ CASES = {
         _compressed(_group({**_FP8, "strategy": "channel"}, {**_FP8, **_BY_TOKEN})),
         None,
     ),
-    "ct_fp8_block": (
-        *_DENSE,
+    "ct_fp8_block_phi": (
+        *_PHI,
         _compressed(
             _group(
                 {**_FP8, "strategy": "block", "block_structure": [64, 32]},
@@ -80,6 +92,11 @@ CASES = {
         None,
     ),
     "ct_w4a16_reordered": (*_DENSE, _compressed(_group({**_INT4, "actorder": "group"})), None),
+    "ct_w4a16_kimi_experts": (
+        *_DEEPSEEK,
+        _compressed(_group(_INT4), ignore=[*_NO_ROUTER, "re:.*self_attn.*", "re:.*shared_experts.*"]),
+        None,
+    ),
     "ct_mixed": (
         *_TWO_LAYERS,
         _compressed(
@@ -91,25 +108,28 @@ CASES = {
         None,
     ),
     "fp8_block_experts": (*_EXPERTS, _fp8(fmt="e4m3", weight_block_size=[32, 32]), None),
-    "fp8_ue8m0": (
-        *_DENSE,
-        _fp8(weight_block_size=[64, 64], scale_fmt="ue8m0", modules_to_not_convert=["model.layers.*.o_proj"]),
+    "fp8_deepseek_experts": (
+        *_DEEPSEEK,
+        _fp8(weight_block_size=[32, 32], scale_fmt="ue8m0", modules_to_not_convert=["model.layers.*.o_proj"]),
         "o_proj",
     ),
+    "fp8_ministral": (*_MINISTRAL, _fp8(activation_scheme="static", weight_block_size=None), None),
     "fp8_static_experts": (*_MIXTRAL, _fp8(activation_scheme="static", ignored_layers=["lm_head"]), None),
     "awq": (*_BIASED, _AWQ, None),
     "awq_experts": (*_MIXTRAL, {**_AWQ, "modules_to_not_convert": ["gate", "self_attn"]}, "self_attn"),
-    "gptq": (*_DENSE, _gptq(), None),
+    "gptq_phi": (*_PHI, _gptq(), None),
     "gptq_reordered": (*_BIASED, _gptq(sym=False, desc_act=True), None),
     "gptq_reordered_experts": (*_EXPERTS, _gptq(desc_act=True), None),
-    "gptq_8_bits_reordered": (*_DENSE, _gptq(bits=8, sym=False, desc_act=True), None),
     "gptq_v2_channel": (*_DENSE, _gptq(checkpoint_format="gptq_v2", sym=False, group_size=-1), None),
     "gptq_dynamic": (
         *_TWO_LAYERS,
-        _gptq(dynamic={r"-:.*\.1\.self_attn": {}, r"+:.*\.0\.mlp\.up": {"bits": 8, "group_size": 64}}),
+        _gptq(
+            dynamic={r"-:.*\.1\.self_attn": {}, r"+:.*\.0\.mlp": {"bits": 8, "sym": False, "desc_act": True}}
+        ),
         r"\.1\.self_attn",
     ),
     "gptq_gpt2": (*_GPT2, _gptq(), None),
+    "mxfp4_experts": (*_GPT_OSS, {"quant_method": "mxfp4", "modules_to_not_convert": _GPT_OSS_FLOATS}, None),
 }
 
 

@@ -1,5 +1,6 @@
 """Each format, as its own writer packs it, gives transformers' answers on the dequantised weights."""
 
+import json
 import re
 
 import jax
@@ -8,10 +9,17 @@ import numpy as np
 import pytest
 from safetensors import deserialize
 
-from pagejax.models import load_model, open_model
+from pagejax.models import load_model, open_model, save_checkpoint
 from pagejax.models.causal_lm import flatten
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
-from tests.models.loading.quantized.cases import CASES, PACKED_FILE, assert_recorded
+from tests.models.loading.quantized.cases import (
+    CASES,
+    PACKED_FILE,
+    assert_recorded,
+    edit_config,
+    edit_tensors,
+    write_case,
+)
 from tests.models.reference import KEPT_LOGITS, TOKEN_IDS
 from tests.models.running import make_mesh
 from tests.models.tiers import slow_except
@@ -19,13 +27,12 @@ from tests.support.engines import generate, greedy, small_llm
 from tests.support.quantized import assert_same
 
 TENSOR, EXPERT = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-ENGINES = {
-    "gptq_reordered_experts": TENSOR,
-    "ct_w8a8_experts": TENSOR,
+ENGINES = {  # the others have TENSOR
     "awq_experts": EXPERT,
     "fp8_block_experts": {"data_parallel_size": 2, "enable_expert_parallel": True},
     "fp8_static_experts": EXPERT,
-    "ct_w4a16_asymmetric_experts": TENSOR,
+    "fp8_deepseek_experts": {"data_parallel_size": 2, "enable_expert_parallel": True},
+    "ct_w4a16_kimi_experts": EXPERT,
 }
 
 # What may say nothing, and MLA's one matrix that is held as floats.
@@ -69,7 +76,8 @@ def test_each_device_reads_its_own_part(packed_folder, case):
         assert_same(source.bind(make_mesh(2, 2), jnp.float32, expert_parallel).load_params(), whole)
 
 
-@pytest.mark.parametrize("case", CASES)
+# Only the file of that one shows that a block is cut.
+@pytest.mark.parametrize("case", [case for case in CASES if case != "ct_fp8_block_phi"])
 def test_without_files_the_config_gives_the_same_forms(packed_folder, case):
     def forms(source):
         params = source.bind(make_mesh(1, 2), jnp.bfloat16).abstract_params
@@ -77,3 +85,44 @@ def test_without_files_the_config_gives_the_same_forms(packed_folder, case):
 
     folder = packed_folder(case)
     assert forms(open_model(folder, "dummy")) == forms(open_model(folder))
+
+
+def test_all_experts_in_one_tensor_as_transformers_holds_them(packed_folder, tmp_path):
+    def join(tensors):
+        prefix = "model.layers.0.mlp.experts"
+        for fused, parts in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items():
+            for end, own in {"": "weight", "_scale_inv": "weight_scale_inv"}.items():
+                experts = [[tensors.pop(f"{prefix}.{n}.{part}.{own}") for part in parts] for n in range(4)]
+                tensors[f"{prefix}.{fused}{end}"] = np.stack([np.concatenate(each) for each in experts])
+
+    edit_tensors(write_case(tmp_path, "fp8_block_experts"), join)
+    assert_same(load_model(tmp_path).params, load_model(packed_folder("fp8_block_experts")).params)
+
+
+def test_a_text_model_beside_a_vision_tower(packed_folder, tmp_path):
+    def nest(tensors):
+        tensors |= {f"language_model.{name}": tensors.pop(name) for name in list(tensors)}
+        tensors["vision_tower.patch_conv.weight"] = np.zeros(4, np.int8)
+
+    edit_tensors(write_case(tmp_path, "fp8_ministral"), nest)
+    text = json.loads((tmp_path / "config.json").read_text())
+    names = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
+    edit_config(tmp_path, **names, text_config=text | {"quantization_config": None})
+    assert_same(load_model(tmp_path).params, load_model(packed_folder("fp8_ministral")).params)
+
+
+@pytest.mark.parametrize(
+    "case", slow_except(["gptq_dynamic"], ["gptq_dynamic", "fp8_ministral", "mxfp4_experts"])
+)
+def test_a_save_keeps_the_packed_weights(packed_folder, tmp_path, case):
+    source = open_model(packed_folder(case))
+    save_checkpoint(source, params := load_model(source).params, tmp_path / "saved")
+    assert_same(load_model(tmp_path / "saved").params, params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["fp8_static_experts", "mxfp4_experts"])
+def test_dummy_weights_load_in_the_forms_of_the_config(packed_folder, case):
+    dummy, real = (load_model(open_model(packed_folder(case), kind)) for kind in ("dummy", "auto"))
+    assert jax.tree.structure(dummy.params) == jax.tree.structure(real.params)
+    assert 0.1 < np.std(dummy(TOKEN_IDS[None])) < 10
