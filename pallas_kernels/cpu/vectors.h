@@ -83,30 +83,52 @@ struct Prefetcher {
   }
 };
 
-// Every second lane of `a` and then of `b`, starting with lane `kFirst`.
-template <int kFirst, int... kLane>
+// A shuffle is cheap if it moves lanes within blocks of 128 bits, or else whole blocks.
+constexpr int kBlockLanes = 4;
+
+// Every second unit of `a` and then of `b`, starting with unit `kFirst`. Each span of lanes is done apart.
+template <int kFirst, int kUnit, int kSpan, int... kLane>
 INLINE Floats Alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  constexpr auto source = [](int lane) {
+    const int place = (lane % kSpan / kUnit * 2 + kFirst) * kUnit + lane % kUnit;
+    return place / kSpan * kLanes + lane / kSpan * kSpan + place % kSpan;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+  return __builtin_shufflevector(a, b, source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(2 * kLane + kFirst)...});
+  return __builtin_shuffle(a, b, Ints{source(kLane)...});
 #endif
 }
-template <int kFirst>
+template <int kFirst, int kUnit = 1, int kSpan = kLanes>
 INLINE Floats Alternate(Floats a, Floats b) {
-  return Alternate<kFirst>(a, b, std::make_integer_sequence<int, kLanes>());
+  return Alternate<kFirst, kUnit, kSpan>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
-// Afterwards vectors[i] holds elements i, i + kCount, i + 2 * kCount and so on. With kLanes, it transposes.
-template <int kCount>
+// Afterwards vectors[i] holds units i, i + kCount, i + 2 * kCount and so on.
+template <int kCount, int kUnit, int kSpan = kLanes>
 INLINE void Deinterleave(Floats* vectors) {
   UNROLLED for (int width = 1; width < kCount; width *= 2) {
     Floats next[kCount];
     UNROLLED for (int i = 0; i < kCount / 2; ++i) {
-      next[i] = Alternate<0>(vectors[2 * i], vectors[2 * i + 1]);
-      next[i + kCount / 2] = Alternate<1>(vectors[2 * i], vectors[2 * i + 1]);
+      next[i] = Alternate<0, kUnit, kSpan>(vectors[2 * i], vectors[2 * i + 1]);
+      next[i + kCount / 2] = Alternate<1, kUnit, kSpan>(vectors[2 * i], vectors[2 * i + 1]);
     }
     UNROLLED for (int i = 0; i < kCount; ++i) vectors[i] = next[i];
+  }
+}
+
+// Lane j of to[i] is element `j * kCount + i` of the vectors end to end. With kLanes of them, it transposes.
+template <int kCount>
+INLINE void Transpose(const Floats* vectors, Floats* to) {
+  constexpr int kBlocks = kLanes / kBlockLanes, kPerRow = kCount / kBlockLanes;
+  Floats blocks[kCount];
+  UNROLLED for (int i = 0; i < kCount; ++i) blocks[i] = vectors[i / kBlocks + i % kBlocks * (kCount / kBlocks)];
+  UNROLLED for (int i = 0; i < kCount; i += kBlocks) Deinterleave<kBlocks, kBlockLanes>(blocks + i);
+  UNROLLED for (int part = 0; part < kPerRow; ++part) {
+    Floats square[kBlockLanes];
+    UNROLLED for (int i = 0; i < kBlockLanes; ++i) square[i] = blocks[i * kPerRow + part];
+    Deinterleave<kBlockLanes, 1, kBlockLanes>(square);
+    UNROLLED for (int i = 0; i < kBlockLanes; ++i) to[part * kBlockLanes + i] = square[i];
   }
 }
 
@@ -136,7 +158,8 @@ INLINE Floats SumEach(const Floats* vectors) {
     constexpr int kHalf = kWidth / 2;
     Floats a = SumEach<(kCount < kHalf ? kCount : kHalf), kHalf>(vectors), b = a;
     if constexpr (kCount > kHalf) b = SumEach<kCount - kHalf, kHalf>(vectors + kHalf);
-    return Alternate<0>(a, b) + Alternate<1>(a, b);
+    constexpr int kUnit = kWidth > kBlockLanes ? kBlockLanes : 1, kSpan = kUnit > 1 ? kLanes : kBlockLanes;
+    return Alternate<0, kUnit, kSpan>(a, b) + Alternate<1, kUnit, kSpan>(a, b);
   }
 }
 

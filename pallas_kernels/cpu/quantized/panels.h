@@ -8,6 +8,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "formats.h"
 #include "weight.h"
 
 namespace quantized {
@@ -121,13 +122,12 @@ class Panels {
     const float* end = weight_.Row(weight_.num_experts, 0);
     const float* from = weight_.Row(run_.expert, std::min(first_row, last_row)) + first_word;
     if (end - from < kLanes * (row_words + 1)) {
-      for (int r = 0; r < kLanes; ++r) to[r] = r * row_words < end - from ? LoadBefore(from + r * row_words, end) : Floats{};
-      return Deinterleave<kLanes>(to);
+      for (int r = 0; r < kLanes; ++r, from += row_words) to[r] = from < end ? LoadBefore(from, end) : Floats{};
+      return Transpose<kLanes>(to, to);
     }
     Floats words[kLanes];
     UNROLLED for (int r = 0; r < kLanes; ++r) words[r] = Load(from + r * row_words);
-    Deinterleave<kLanes>(words);
-    UNROLLED for (int i = 0; i < kLanes; ++i) to[i] = words[i];
+    Transpose<kLanes>(words, to);
   }
 
   INLINE Floats Column(int vector, int64_t group) const {

@@ -39,7 +39,7 @@ class FloatProduct : public Product {
   void operator()(int64_t task) const {
     const int64_t run = task / tasks_per_run();
     task %= tasks_per_run();
-    if (streams_.Serves(runs[run])) return streams_.Multiply(runs[run], task, out);
+    if (streams_.Serves(run)) return streams_.Multiply(runs[run], run, task, out);
     Panels(weight, runs[run], task).template Multiply<Format>(x, out);
   }
 

@@ -1,7 +1,10 @@
-// The product of a quantised weight with a token or two. Memory is the limit, so elements are decoded as they
-// arrive, and never stored.
+// The product of a quantised weight with a few tokens. Elements are decoded as they arrive from memory, and
+// never stored.
 #pragma once
 
+#include <memory>
+
+#include "formats.h"
 #include "weight.h"
 
 namespace quantized {
@@ -9,106 +12,180 @@ namespace quantized {
 template <typename Format>
 class Streams {
  public:
-  Streams(const Weight& weight, const std::vector<Run>& runs, const float* x) : weight_(weight) {
+  Streams(const Weight& weight, const std::vector<Run>& runs, const float* x)
+      : weight_(weight), num_chunks_(CeilDiv(weight.row_words, kLanes)) {
+    int64_t num_tokens = 0;
+    for (const Run& run : runs) num_tokens += run.num_tokens <= kMaxTokens ? run.num_tokens : 0;
+    if (num_tokens == 0 || !CutIntoChunks()) return;
+    inputs_.reset(new Inputs[num_tokens * num_chunks_]);
+    Inputs* next = inputs_.get();
     for (const Run& run : runs) {
-      if (!Serves(run)) continue;
-      if (chunks_.empty()) CutIntoChunks();
-      first_inputs_.resize(run.first_token);
-      for (int64_t token = run.first_token; token < run.first_token + run.num_tokens; ++token) {
-        first_inputs_.push_back(inputs_.size());
-        AddToken(x + token * weight.row_words * kPerWord);
+      inputs_of_run_.push_back(run.num_tokens <= kMaxTokens ? next : nullptr);
+      for (int64_t i = 0; inputs_of_run_.back() && i < run.num_tokens; ++i, next += num_chunks_) {
+        LayOut(x + (run.first_token + i) * weight.row_words * kPerWord, next);
       }
     }
   }
 
-  bool Serves(const Run& run) const { return run.num_tokens <= kMaxTokens && weight_.row_words >= kLanes; }
+  bool Serves(int64_t run_index) const { return inputs_ && inputs_of_run_[run_index]; }
 
-  // A task takes a few rows from each band, and the next task goes on from there. A core gets a quarter more
-  // out of memory from eight such streams than from one.
-  void Multiply(const Run& run, int64_t task, float* out) const {
-    const int64_t band_rows = CeilDiv(weight_.num_rows, kTaskRows) * kRowsPerBand, first = task * kRowsPerBand;
+  // A task takes a few rows from each band, and the next task goes on from there. A core gets a third more out
+  // of memory from four such streams than from one.
+  void Multiply(const Run& run, int64_t run_index, int64_t task, float* out) const {
+    Rows rows{run.expert, task * kRowsPerBand, CeilDiv(weight_.num_rows, kTaskRows) * kRowsPerBand};
     Factors factors(weight_, run.expert, kTaskRows);
+    for (int band = 0; band < kBands; ++band) factors.Add(rows.At(band, 0), kRowsPerBand, rows.scales[band]);
+    rows.to_zero_points = factors.to_zero_points;
+    const bool restores = Reader::kGivesSubnormals && SetZeroesSubnormals(false);
+    for (int64_t token = 0; token < run.num_tokens; token += 2) {
+      const Inputs* inputs = inputs_of_run_[run_index] + token * num_chunks_;
+      float* to = out + (run.first_token + token) * weight_.num_rows;
+      token + 1 < run.num_tokens ? Pass<2>(rows, inputs, to) : Pass<1>(rows, inputs, to);
+    }
+    if (restores) SetZeroesSubnormals(true);
+  }
+
+ private:
+  using Reader = typename Format::Reader;
+  static constexpr int kMaxTokens = 4, kPerWord = Format::kPerWord;
+  static constexpr int kBands = 4, kRowsPerBand = kTaskRows / kBands;
+  static constexpr int kBytesAhead = 512;
+  static constexpr bool kHasOffsets = Reader::Offset(0) != 0;
+
+  enum Scaling { kByRow, kByGroup, kWithZeroPoints };
+  // One vector of a row. The last ends with the row, so it may overlap the one before.
+  struct Chunk {
+    Ints groups;  // of each lane, counted from the first
+    int64_t first_word, first_group;
+  };
+  struct Inputs {
+    Floats columns[kPerWord];  // over their gains
+    Floats start, sum;         // what cancels the offsets, and what a zero point multiplies
+  };
+  struct Rows {
+    int64_t expert, first, per_band, to_zero_points;
     const float* scales[kBands][kRowsPerBand];
-    for (int band = 0; band < kBands; ++band) factors.Add(band * band_rows + first, kRowsPerBand, scales[band]);
-    for (int i = 0; i < kRowsPerBand; ++i) {
-      Tile tile;
-      UNROLLED for (int band = 0; band < kBands; ++band) {
-        tile.words[band] = weight_.Row(run.expert, std::min(band * band_rows + first + i, weight_.num_rows - 1));
-        tile.scales[band] = scales[band][i];
+
+    int64_t At(int band, int i) const { return band * per_band + first + i; }
+  };
+
+  // False if rows or groups are too short for this kernel.
+  bool CutIntoChunks() {
+    const int32_t row_words = weight_.row_words, group_words = weight_.group_words;
+    if (row_words < kLanes) return false;
+    chunks_.reset(new Chunk[num_chunks_]);
+    for (int32_t c = 0, group = 0; c < num_chunks_; ++c) {
+      const int32_t first = std::min(c * kLanes, row_words - kLanes);
+      while ((group + 1) * group_words <= first) ++group;
+      Ints groups = {};
+      for (int32_t edge = (group + 1) * group_words - first; edge < kLanes; edge += group_words) {
+        groups -= LaneNumbers() >= edge;
       }
-      for (int64_t token = run.first_token; token < run.first_token + run.num_tokens; ++token) {
-        const Inputs* inputs = &inputs_[first_inputs_[token]];
-        const Floats sums = weight_.zero_points ? Sums<true>(tile, inputs, factors.to_zero_points)
-                                                : Sums<false>(tile, inputs, 0);
-        for (int64_t band = 0, row = first + i; band < kBands && row < weight_.num_rows; ++band, row += band_rows) {
-          out[token * weight_.num_rows + row] = sums[band];
+      if (groups[kLanes - 1] >= kNearby) return false;
+      chunks_[c] = {groups, first, group};
+    }
+    return true;
+  }
+
+  // As the words hold their columns, with zeros where chunks overlap.
+  void LayOut(const float* x, Inputs* to) const {
+    for (int32_t c = 0; c < num_chunks_; ++c) {
+      const int32_t first_word = chunks_[c].first_word;
+      Floats columns[kPerWord], start = {}, sum = {};
+      UNROLLED for (int i = 0; i < kPerWord; ++i) columns[i] = Load(x + first_word * kPerWord + i * kLanes);
+      Transpose<kPerWord>(columns, columns);
+      UNROLLED for (int i = 0; i < kPerWord; ++i) {
+        const Floats column = LaneNumbers() + first_word >= c * kLanes ? columns[i] : Floats{};
+        to[c].columns[i] = column * (1 / Reader::Gain(i));
+        start -= column * Reader::Offset(i);
+        sum += column;
+      }
+      to[c].start = start, to[c].sum = sum;
+    }
+  }
+
+  template <int kTokens>
+  INLINE void Pass(const Rows& rows, const Inputs* inputs, float* out) const {
+    if constexpr (Format::kIsInteger) {
+      if (weight_.zero_points) return Pass<kTokens, kWithZeroPoints>(rows, inputs, out);
+    }
+    if constexpr (!kHasOffsets) {  // which are cancelled in each chunk, before they cost precision
+      if (weight_.num_groups == 1) return Pass<kTokens, kByRow>(rows, inputs, out);
+    }
+    Pass<kTokens, kByGroup>(rows, inputs, out);
+  }
+
+  template <int kTokens, Scaling kScaling>
+  __attribute__((noinline)) void Pass(const Rows& rows, const Inputs* inputs, float* out) const {
+    const int64_t num_rows = weight_.num_rows, num_chunks = num_chunks_;
+    for (int i = 0; i < kRowsPerBand; ++i) {
+      const float *words[kBands], *scales[kBands];
+      UNROLLED for (int band = 0; band < kBands; ++band) {
+        words[band] = weight_.Row(rows.expert, std::min(rows.At(band, i), num_rows - 1));
+        scales[band] = rows.scales[band][i];
+      }
+      Floats sums[kTokens][kBands] = {}, parts[2][kBands] = {};
+      Reader readers[kBands];
+      for (int64_t c = 0; c < num_chunks; ++c) {
+        const Chunk& chunk = chunks_[c];
+        MultiplyChunk<kTokens, kScaling == kByRow>(readers, words, chunk.first_word, inputs + c, parts);
+        if constexpr (kScaling != kByRow) AddScaled<kTokens, kScaling>(rows, scales, chunk, inputs + c, parts, sums);
+      }
+      if constexpr (kScaling == kByRow) AddScaled<kTokens, kScaling>(rows, scales, Chunk{}, inputs, parts, sums);
+      UNROLLED for (int t = 0; t < kTokens; ++t) {
+        UNROLLED for (int band = 0; band < kBands; ++band) sums[t][band] = readers[band].Finish(sums[t][band]);
+        const Floats totals = SumEach<kBands>(sums[t]);
+        UNROLLED for (int band = 0; band < kBands; ++band) {
+          if (rows.At(band, i) < num_rows) out[t * num_rows + rows.At(band, i)] = totals[band];
         }
       }
     }
   }
 
- private:
-  static constexpr int kMaxTokens = 2, kPerWord = Format::kPerWord;
-  static constexpr int kBands = std::min(8, kLanes), kRowsPerBand = kTaskRows / kBands;
-  static constexpr int kBytesAhead = 512;
-
-  struct Chunk {
-    Ints groups;  // of each lane, counted from the first
-    int32_t first_word, first_group;
-  };
-  struct Inputs {
-    Floats columns[kPerWord], sum;
-  };
-  struct Tile {
-    const float *words[kBands], *scales[kBands];
-  };
-
-  // A chunk is one vector of a row. The last ends with the row, so it may overlap the one before.
-  void CutIntoChunks() {
-    const int32_t group_words = weight_.group_words;
-    chunks_.resize(CeilDiv(weight_.row_words, kLanes));
-    inputs_.reserve(kMaxTokens * chunks_.size());
-    for (size_t c = 0; c < chunks_.size(); ++c) {
-      const int32_t first = std::min<int64_t>(c * kLanes, weight_.row_words - kLanes);
-      chunks_[c] = {(LaneNumbers() + first) / group_words - first / group_words, first, first / group_words};
-    }
-  }
-
-  // Lays a token out as the words hold their columns, with zeros where chunks overlap.
-  void AddToken(const float* x) {
-    for (size_t c = 0; c < chunks_.size(); ++c) {
-      Inputs& inputs = inputs_.emplace_back();
-      UNROLLED for (int i = 0; i < kPerWord; ++i) {
-        inputs.columns[i] = Load(x + chunks_[c].first_word * kPerWord + i * kLanes);
+  // Each of two tokens has a part. One token has both, so that no multiply-add waits for the one before.
+  template <int kTokens, bool kContinues>
+  INLINE void MultiplyChunk(Reader* readers, const float* const* words, int64_t first_word,
+                            const Inputs* inputs, Floats (*parts)[kBands]) const {
+    UNROLLED for (int band = 0; band < kBands; ++band) {
+      Prefetch(reinterpret_cast<uintptr_t>(words[band] + first_word) + kBytesAhead);
+      readers[band].Take((Bits)Load(words[band] + first_word));
+      UNROLLED for (int t = 0; t < (kContinues ? 0 : 2); ++t) {
+        parts[t][band] = kHasOffsets && t < kTokens ? inputs[t * num_chunks_].start : -Floats{};
       }
-      Deinterleave<kPerWord>(inputs.columns);
-      const Ints is_new = LaneNumbers() + chunks_[c].first_word >= static_cast<int32_t>(c * kLanes);
-      UNROLLED for (Floats& column : inputs.columns) inputs.sum += column = is_new ? column : Floats{};
     }
-  }
-
-  template <bool kHasZeroPoints>
-  INLINE Floats Sums(const Tile& tile, const Inputs* inputs, int64_t to_zero_points) const {
-    Floats sums[kBands] = {};
-    for (const Chunk& chunk : chunks_) {
+    UNROLLED for (int i = 0; i < kPerWord; ++i) {
+      Floats columns[kTokens];
+      UNROLLED for (int t = 0; t < kTokens; ++t) columns[t] = InRegister(inputs[t * num_chunks_].columns[i]);
       UNROLLED for (int band = 0; band < kBands; ++band) {
-        const float *from = tile.words[band] + chunk.first_word, *scales = tile.scales[band] + chunk.first_group;
-        Prefetch(reinterpret_cast<uintptr_t>(from) + kBytesAhead);
-        const Bits words = (Bits)InRegister(Load(from));
-        Floats part = Format::Element(words, 0) * inputs->columns[0];
-        UNROLLED for (int i = 1; i < kPerWord; ++i) part += Format::Element(words, i) * inputs->columns[i];
-        if constexpr (kHasZeroPoints) part -= Pick(Load(scales + to_zero_points), chunk.groups) * inputs->sum;
-        sums[band] += part * Pick(Load(scales), chunk.groups);
+        const Floats elements = readers[band][i];
+        UNROLLED for (int t = 0; t < kTokens; ++t) {
+          Floats& part = parts[kTokens == 1 ? i % 2 : t][band];
+          part = InRegister(part + elements * columns[t]);
+        }
       }
-      ++inputs;
     }
-    return SumEach<kBands>(sums);
+  }
+
+  template <int kTokens, Scaling kScaling>
+  INLINE void AddScaled(const Rows& rows, const float* const* scales, const Chunk& chunk, const Inputs* inputs,
+                        const Floats (*parts)[kBands], Floats (*sums)[kBands]) const {
+    UNROLLED for (int band = 0; band < kBands; ++band) {
+      const float* own = scales[band] + chunk.first_group;
+      UNROLLED for (int t = 0; t < kTokens; ++t) {
+        Floats part = kTokens == 1 ? parts[0][band] + parts[1][band] : parts[t][band];
+        if constexpr (kScaling == kWithZeroPoints) {
+          part -= PickNearby(own + rows.to_zero_points, chunk.groups) * inputs[t * num_chunks_].sum;
+        }
+        sums[t][band] += part * (kScaling == kByRow ? Splat(*own) : PickNearby(own, chunk.groups));
+      }
+    }
   }
 
   const Weight& weight_;
-  std::vector<Chunk> chunks_;
-  std::vector<Inputs> inputs_;        // for each chunk of each token that is served
-  std::vector<size_t> first_inputs_;  // by token
+  const int64_t num_chunks_;
+  std::unique_ptr<Chunk[]> chunks_;
+  std::unique_ptr<Inputs[]> inputs_;          // for each chunk of each token that is served
+  std::vector<const Inputs*> inputs_of_run_;  // null if it is not served
 };
 
 }  // namespace quantized

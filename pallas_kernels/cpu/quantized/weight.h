@@ -1,7 +1,4 @@
-// A QuantizedWeight where it lies, and how its elements and scales become floats.
-//
-// Values are read as 32-bit words, a word to a lane. A lane then holds a few neighbouring columns of one row,
-// which share a scale, and shifts alone take them apart.
+// A QuantizedWeight where it lies, and how its scales become floats.
 #pragma once
 
 #include <algorithm>
@@ -11,54 +8,6 @@
 #include "../vectors.h"
 
 namespace quantized {
-
-// Element i of each word, moved to the top of it.
-template <int kBits>
-INLINE Ints AtTop(Bits words, int i) {
-  return (Ints)(words << (32 - kBits * (i + 1)));
-}
-
-template <int kBits>
-INLINE Floats SignedInteger(Bits words, int i) {
-  return __builtin_convertvector(AtTop<kBits>(words, i) >> (32 - kBits), Floats);
-}
-
-// Never by way of a subnormal float32, which XLA's threads take for zero.
-template <int kExponentBits, int kMantissaBits>
-INLINE Floats SmallFloat(Bits words, int i) {
-  constexpr int kBias = (1 << (kExponentBits - 1)) - 1, kSizeBits = kExponentBits + kMantissaBits;
-  const Bits bits = (Bits)(AtTop<1 + kSizeBits>(words, i) >> (8 - kExponentBits));
-  const Floats normal = (Floats)((bits & ((1 << kSizeBits) - 1) << (23 - kMantissaBits)) + ((127 - kBias) << 23));
-  const Floats subnormal = 2 * normal - 2.f / (1 << kBias);  // the smaller just where the exponent is 0
-  return (Floats)((Bits)(subnormal < normal ? subnormal : normal) | (bits & 0x80000000));
-}
-
-// Where a vector holds all sixteen values of a nibble, looking one up is a single instruction.
-template <Floats (*kDecode)(Bits, int)>
-struct Nibbles {
-  static constexpr int kPerWord = 8;
-  static INLINE Floats Element(Bits words, int i) {
-    if constexpr (kLanes == 16) return Pick(kDecode((Bits)LaneNumbers(), 0), (Ints)(words >> 4 * i));
-    return kDecode(words, i);
-  }
-};
-using Int4 = Nibbles<SignedInteger<4>>;
-using Fp4 = Nibbles<SmallFloat<2, 1>>;
-
-struct Int8 {
-  static constexpr int kPerWord = 4;
-  static INLINE Floats Element(Bits words, int i) { return SignedInteger<8>(words, i); }
-};
-
-struct Fp8 {
-  static constexpr int kPerWord = 4;
-  static INLINE Floats Element(Bits words, int i) {
-    const Floats element = SmallFloat<4, 3>(words, i);
-    if (i > 0) return element;
-    // A NaN spoils its row's products wherever it stands, so one test serves the whole word.
-    return (((words & 0x7f7f7f7f) + 0x01010101) & 0x80808080) != 0 ? Splat(NAN) : element;
-  }
-};
 
 enum class E8M0 : uint8_t {};
 

@@ -26,6 +26,7 @@ def serves(x: jax.Array, weight: QuantizedWeight) -> bool:
         and scales.dtype in _SCALE_DTYPES
         and scales.shape == num_groups(weight.stored_shape, weight.group_shape)
         and (zero_points is None or (zero_points.dtype, zero_points.shape) == (jnp.int8, scales.shape))
+        and (zero_points is None or weight.kind.startswith("int"))
         and build.is_enabled(build.QUANTIZED)
     )
 
