@@ -49,11 +49,7 @@ def paged_attention(
     _check_batch(batch)
     if sinks is not None:
         _check_sinks(sinks, q.shape[1])
-        load_backend(cache.backend).LIMITS.check_feature(cache.backend, "sinks")
-    if k is None:
-        load_backend(cache.backend).LIMITS.check_feature(cache.backend, "read-only calls")
-    group = q.shape[1] // cache.num_kv_heads
-    load_backend(cache.backend).LIMITS.check_queries(cache.backend, group, q.dtype, cache.dtype)
+    load_backend(cache.backend).LIMITS.check_queries(cache.backend, q.dtype, cache.dtype)
     options = AttentionOptions(
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         sliding_window=sliding_window,
@@ -78,8 +74,8 @@ def _attend(
 ) -> tuple[jax.Array, KVCache]:
     if not options.interpret:
         q = require_platform(q, cache.backend)
-    extra = {} if sinks is None else {"sinks": sinks.astype(jnp.float32)}
-    out, buffers = load_backend(cache.backend).attend(q, k, v, cache, batch, options, **extra)
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    out, buffers = load_backend(cache.backend).attend(q, k, v, cache, batch, options, sinks=sinks)
     return out, dataclasses.replace(cache, buffers=buffers)
 
 

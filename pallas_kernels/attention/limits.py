@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from pagejax.pallas_kernels.attention.quantize import FP8, has_scales
+from pagejax.pallas_kernels.attention.quantize import has_scales
+from pagejax.pallas_kernels.gpu import current_card
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,22 +15,13 @@ class Limits:
     min_page_size: int = 1
     max_head_dim: int | None = None  # also of a latent's V
     max_latent_dim: int | None = None
-    max_group: int | None = None  # query heads per KV head
-    lacks: tuple[str, ...] = ("sinks", "read-only calls", "a latent cache", "an FP8 cache")
-
-    def check_feature(self, backend: str, feature: str) -> None:
-        if feature in self.lacks:
-            _refuse(backend, f"does not serve {feature}")
+    wide_shared_bytes: int = 0  # what a card must have for a latent, and for heads over 256 wide
 
     def check_cache(
         self, backend: str, page_size: int, head_dim: int, value_dim: int | None, dtype: np.dtype
     ) -> None:
         if not has_scales(dtype):
             self._check_float(backend, dtype)
-        if dtype == FP8:
-            self.check_feature(backend, "an FP8 cache")
-        if value_dim is not None:
-            self.check_feature(backend, "a latent cache")
         if page_size < self.min_page_size:
             _refuse(
                 backend, f"needs a page_size of at least {self.min_page_size}, got {page_size}", "Raise it"
@@ -40,15 +32,25 @@ class Limits:
         for name, width, most in widths:
             if width > (most or width):
                 _refuse(backend, f"serves a {name} up to {most}, got {width}")
+        is_wide = value_dim is not None or head_dim > 256
+        if (
+            is_wide
+            and self.wide_shared_bytes
+            and (card := current_card()).shared_bytes < self.wide_shared_bytes
+        ):
+            _refuse(
+                backend,
+                f"needs {self.wide_shared_bytes >> 10} KiB of shared memory for a latent or heads over 256, "
+                f"and the {card.kind} has {card.shared_bytes >> 10}",
+                "Use the triton backend",
+            )
 
-    def check_queries(self, backend: str, group: int, dtype: np.dtype, cache_dtype: np.dtype) -> None:
+    def check_queries(self, backend: str, dtype: np.dtype, cache_dtype: np.dtype) -> None:
         self._check_float(backend, dtype)
         if not self.mixes_floats and cache_dtype != dtype and not has_scales(cache_dtype):
             _refuse(
                 backend, f"cannot attend {dtype} queries to a {cache_dtype} cache", "Use one dtype for both"
             )
-        if group > (self.max_group or group):
-            _refuse(backend, f"serves up to {self.max_group} query heads per KV head, got {group}")
 
     def _check_float(self, backend: str, dtype: np.dtype) -> None:
         if dtype.name not in self.floats:

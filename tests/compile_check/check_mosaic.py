@@ -12,7 +12,7 @@ from pagejax.pallas_kernels import gpu
 from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 from tests.compile_check import hlo
 from tests.compile_check.cards import CARDS
-from tests.compile_check.kernel_cases import CASES, trace_attention
+from tests.compile_check.kernel_cases import CASES, FP8, trace_attention
 from tests.compile_check.targets import CARD, MOSAIC, with_mosaic
 
 pytestmark = with_mosaic
@@ -21,13 +21,26 @@ LLAMA = {"heads": (32, 8, 128)}
 CASES = CASES | {
     "llama": LLAMA,
     "int8_decodes": LLAMA | {"tokens": 256, "decode_only": True, "cache_dtype": "int8"},
+    "fp8_decodes": LLAMA | {"tokens": 256, "decode_only": True, "cache_dtype": FP8},
     "int8_of_256": {"heads": (8, 4, 256), "cache_dtype": "int8"},
 }
 CASES_OF_CARD = {
-    "h100": ["llama", "decodes", "int8_decodes", "9_on_3_of_64", "window_and_cap_of_256"],
-    "a100": ["llama", "int8_decodes"],
+    "h100": [
+        "llama",
+        "decodes",
+        "int8_decodes",
+        "9_on_3_of_64",
+        "window_and_cap_of_256",
+        "fp8_decodes",
+        "sinks_of_gpt_oss",
+        "heads_of_512",
+        "reading_fp8_of_512",
+        "latent",
+        "fp8_latent_decodes",
+    ],
+    "a100": ["llama", "fp8_decodes"],
     "l40s": ["int8_of_256"],
-    "b200": ["decodes"],
+    "b200": ["decodes", "fp8_latent_decodes"],
     "rtx5090": ["int8_decodes"],
 }
 # Scalars, and less than a thread's part of any tile. `mma` also has both its operands in registers.
@@ -106,7 +119,7 @@ def test_attention(compile_kernels, case):
     assert set(kernels) == {name + suffix for name in names for suffix in ("", "_merge")}
     for name in names:
         assert_instructions_of_its_generation(kernels[name].ptx)
-    if CARD == "h100" and has_prefill and caches[0].dtype != "int8" and caches[0].head_dim <= 192:
+    if CARD == "h100" and has_prefill and caches[0].dtype.itemsize == 2 and caches[0].head_dim <= 192:
         assert_warpgroups_take_turns(kernels["paged_prefill"])
     assert max(kernel.spilled_bytes for kernel in kernels.values()) <= MOST_SPILLED_BYTES
 

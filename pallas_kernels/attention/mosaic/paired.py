@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pagejax.pallas_kernels.attention.mosaic.blocks import Softmax, empty_softmax, finish, mend, weigh
+from pagejax.pallas_kernels.attention.mosaic.blocks import Softmax, finish, first_softmax, mend, weigh
 from pagejax.pallas_kernels.attention.mosaic.tuning import Shape, Tiling
 from pagejax.pallas_kernels.attention.mosaic.work import Slab, Work
 from pagejax.pallas_kernels.mosaic.machine import ROWS, Machine, Product, Ref, plgpu, zeros
@@ -106,7 +106,7 @@ def _consume(work: Work, shared: Shared, me: jax.Array) -> None:
         softmax = _attend(work, shared, me, slab, num_before)
         # The next item's queries are on their way while this one's result is stored.
         upcoming = work.load_queries(work.slab(lax.min(turn + 1, num_turns - 1), me))
-        work.store(slab, *finish(softmax), shared.staging.at[me], shared.log_staging.at[me])
+        work.store(slab, *finish(work, softmax), shared.staging.at[me], shared.log_staging.at[me])
         store_queries(upcoming)
         return num_before + work.blocks(slab.tile)[1]
 
@@ -153,16 +153,17 @@ def _attend(work: Work, shared: Shared, me: jax.Array, slab: Slab, num_before: j
         free(values, step - 1)
         return fold(step, scores, carry[1]._replace(out=out))
 
+    softmax = first_softmax(work, slab, work.out.shape[2])
     [scores] = take_turn(scores_of(0))
     free(keys, 0)
-    weights, softmax = lax.fori_loop(1, count, middle, fold(0, scores, empty_softmax(work.out.shape[2])))
+    weights, softmax = lax.fori_loop(1, count, middle, fold(0, scores, softmax))
     last = output_of(count - 1, weights, softmax)
 
     # The other consumer reads the block in its own last turn, which follows this one's.
     @pl.when((me == 0) & (lax.rem(slab.tile.kv_end, work.piece) != 0))
     def _() -> None:  # C4
         start = (first + count - 1) * size
-        mend(work.machine, last.b, slab.tile.kv_start - start, slab.tile.kv_end - start)
+        mend(work, last.b, slab.tile.kv_start - start, slab.tile.kv_end - start)
         plgpu.commit_smem()
 
     [out] = take_turn(last)

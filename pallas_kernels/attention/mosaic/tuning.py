@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from pagejax.pallas_kernels.attention.options import BlockSizes
+from pagejax.pallas_kernels.attention.quantize import has_scales, stored_dtype
 from pagejax.pallas_kernels.mosaic.machine import ROWS, Machine
 
 Settings = dict[str, int]  # "kv_tokens", "stages" and "per_core"
 TableEntry = dict[str, Settings]  # "decode" and "prefill"
 
 TABLE_PATH = Path(__file__).with_name("tuning.json")
+MAX_NARROW_DIM = 256  # one warpgroup's registers hold no wider result
 
 _RESERVED_BYTES = 2048  # for barriers, scales, alignment and the driver
 
@@ -29,6 +31,20 @@ class Shape:
     key_dim: int
     value_dim: int
     cache_dtype: np.dtype
+    is_latent: bool = False  # V is the first columns of K
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it takes the kernel of `wide.py`."""
+        return self.is_latent or self.value_dim > MAX_NARROW_DIM
+
+    @property
+    def has_scales(self) -> bool:
+        return has_scales(self.cache_dtype)
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return stored_dtype(self.cache_dtype)
 
     @property
     def key(self) -> str:
@@ -40,7 +56,7 @@ class Tiling:
     """How one kernel is cut up. It changes the speed and never the result."""
 
     is_decode: bool  # a warpgroup's rows are one token's heads, and not one head's tokens
-    consumers: int  # warpgroups that multiply: two for the kernel of `paired.py`, else one
+    consumers: int  # slabs of an item: two for the kernel of `paired.py`, else one
     q_tokens: int  # of a tile, which all consumers share
     q_heads: int
     kv_tokens: int
@@ -64,6 +80,8 @@ def choose_tiling(
             f"The mosaic backend needs a decode_kv and a prefill_kv of {shortest} to 256 on this card, "
             f"and a prefill_q of at most {ROWS}, got {sizes}."
         )
+    if shape.is_wide:
+        return _wide_tiling(is_decode, machine, shape, sizes)
     is_paired = machine.has_wgmma and not is_decode and shape.cache_dtype.itemsize == 2
     consumers = 2 if is_paired and shared_bytes(shape, 2, shortest, 2) <= card.shared_bytes else 1
     if entry is None:
@@ -83,7 +101,7 @@ def choose_tiling(
         )
     # Registers hold one program of three warpgroups, or two of one.
     per_core = settings.get("per_core", 1 if consumers == 2 else min(card.shared_bytes // needed, 2))
-    q_heads = shape.group if is_decode else 1 if shape.group % consumers else consumers
+    q_heads = _slab_heads(shape) if is_decode else 1 if shape.group % consumers else consumers
     return Tiling(
         is_decode=is_decode,
         consumers=consumers,
@@ -93,6 +111,30 @@ def choose_tiling(
         stages=stages,
         programs=card.cores * per_core,
     )
+
+
+def _wide_tiling(is_decode: bool, machine: Machine, shape: Shape, sizes: BlockSizes) -> Tiling:
+    """There is no choice: the queries and two blocks fill the shared memory."""
+    if {sizes.decode_kv, sizes.prefill_kv} - {None, ROWS}:
+        raise ValueError(
+            f"For a latent, and heads over {MAX_NARROW_DIM} wide, the mosaic backend needs a decode_kv and a "
+            f"prefill_kv of {ROWS}, got {sizes}."
+        )
+    # Where one token's heads fill the rows, a prefill loses none to the diagonal or to a short draft.
+    is_decode = is_decode or shape.group % ROWS == 0
+    return Tiling(
+        is_decode=is_decode,
+        consumers=1,
+        q_tokens=1 if is_decode else sizes.prefill_q or ROWS,
+        q_heads=_slab_heads(shape) if is_decode else 1,
+        kv_tokens=ROWS,
+        stages=2,
+        programs=machine.card.cores,
+    )
+
+
+def _slab_heads(shape: Shape) -> int:
+    return max(heads for heads in range(1, ROWS + 1) if shape.group % heads == 0)
 
 
 def shared_bytes(shape: Shape, consumers: int, kv_tokens: int, stages: int) -> int:

@@ -1,4 +1,4 @@
-"""What both attention kernels share: a program's list of work, and where its queries, keys and results are.
+"""What the attention kernels share: a program's list of work, and where its queries, keys and results are.
 
 A kernel starts as many programs as the card runs at once, and each takes items until none is left. An item is
 one split of the plan for a few heads. A consumer's part of it, a slab, is at most 64 rows: the tokens of one
@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pagejax.pallas_kernels.attention.mosaic.tuning import Tiling
+from pagejax.pallas_kernels.attention.mosaic.tuning import Shape, Tiling
 from pagejax.pallas_kernels.attention.options import AttentionOptions
-from pagejax.pallas_kernels.attention.plans import NOT_SPLIT, Tile
+from pagejax.pallas_kernels.attention.plans import NOT_SPLIT, Tile, window_start
 from pagejax.pallas_kernels.mosaic.machine import MATRIX, ROWS, Machine, Ref, load
 from pagejax.pallas_kernels.mosaic.rows import copy_rows, stage
 
-SCALE_RUN = 16  # a row of an int8 cache's scales holds those of so many keys, then those of their values
+SCALE_RUN = 16  # a row of an 8-bit cache's scales holds those of so many keys, then those of their values
 
 
 class Slab(NamedTuple):
@@ -29,11 +29,13 @@ class Slab(NamedTuple):
     kv_head: jax.Array
     partial_token: jax.Array  # where the result goes if the tile was split, or else `NOT_SPLIT`
     first_row: jax.Array  # the rows before and after the slab's own hold junk, and are never stored
+    is_first: jax.Array  # of the tile's splits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Work:
     machine: Machine
+    shape: Shape
     tiling: Tiling
     options: AttentionOptions
     page_size: int
@@ -43,8 +45,9 @@ class Work:
     num_splits: Ref  # [1]
     table: Ref
     q: Ref  # at least 64 rows: [tokens * q_heads, key_dim] in a decode, else [tokens, q_heads, key_dim]
+    sinks: Ref | None  # [q_heads]
     new: Sequence[Ref]  # one array [tokens, kv_heads, ...] for K, V and each's scales, if the kernel writes
-    cache: Sequence[Ref]  # K and V with a row for each (page, head, slot), and the scales
+    cache: Sequence[Ref]  # K and V, or a latent, with a row for each (page, head, slot); then any scales
     out: Ref  # [tokens, q_heads, value_dim]
     partials: Ref  # likewise
     log_sums: Ref  # [partial tokens, q_heads]
@@ -73,6 +76,7 @@ class Work:
         split = lax.div(item, self._items_per_split)
         *fields, partial = (self.plan[split, column] for column in range(self.plan.shape[1]))
         tile, head = Tile(*fields), lax.rem(item, self._items_per_split) * tiling.q_heads
+        is_first = tile.kv_start == window_start(tile.first_position, self.options)
         skipped: jax.Array | int = 0
         if tiling.q_heads == tiling.consumers:
             head += consumer
@@ -90,14 +94,17 @@ class Work:
             kv_head=lax.div(head, q_heads // self.kv_heads),
             partial_token=jnp.where(partial == NOT_SPLIT, NOT_SPLIT, partial * tiling.q_tokens + skipped),
             first_row=lax.max(self._q_row(tile, head) - (self.q.shape[0] - ROWS), 0),
+            is_first=is_first,
         )
 
     def _q_row(self, tile: Tile, head: jax.Array) -> jax.Array:
         return tile.first_token * self.out.shape[1] + head if self.tiling.is_decode else tile.first_token
 
-    def load_queries(self, slab: Slab) -> jax.Array:
+    def load_queries(self, slab: Slab, columns: slice = slice(None)) -> jax.Array:
         rows = pl.ds(self._q_row(slab.tile, slab.head) - slab.first_row, ROWS)
-        return load(self.q.at[rows] if self.tiling.is_decode else self.q.at[rows, slab.head], MATRIX)
+        return load(
+            self.q.at[(rows, columns) if self.tiling.is_decode else (rows, slab.head, columns)], MATRIX
+        )
 
     def blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """The first block of keys that the tile sees, and how many: at least one."""
@@ -122,16 +129,23 @@ class Work:
             for i, start in enumerate(starts)
         ]
 
-    def store(self, slab: Slab, out: jax.Array, log_sum: jax.Array, staging: Ref, log_staging: Ref) -> None:
-        staged, is_decode = stage(staging, out), self.tiling.is_decode
+    def store(
+        self,
+        slab: Slab,
+        out: jax.Array,
+        log_sum: jax.Array,
+        staging: Ref,
+        log_staging: Ref,
+        columns: pl.Slice | None = None,  # where `out` goes, if warpgroups share a slab's columns
+    ) -> None:
+        staged, is_decode, own = stage(staging, out), self.tiling.is_decode, columns or slice(None)
         num_rows = self.tiling.q_heads if is_decode else slab.tile.num_tokens
 
         def copy_to(results: Ref, token: jax.Array) -> None:
-            rows, first = (results.at[token], slab.head) if is_decode else (results.at[:, slab.head], token)
-            copy_rows(staged, slab.first_row, rows, first, num_rows)
+            rows = results.at[(token, slice(None), own) if is_decode else (slice(None), slab.head, own)]
+            copy_rows(staged, slab.first_row, rows, slab.head if is_decode else token, num_rows)
 
-        def as_partial() -> None:
-            copy_to(self.partials, slab.partial_token)
+        def store_log_sums() -> None:
             log_staging[...] = log_sum
 
             @pl.loop(0, num_rows)
@@ -139,6 +153,10 @@ class Work:
                 token, head = slab.partial_token, slab.head
                 place = (token, head + row) if is_decode else (token + row, head)
                 self.log_sums[place] = log_staging[slab.first_row + row]
+
+        def as_partial() -> None:
+            copy_to(self.partials, slab.partial_token)
+            pl.when(columns is None or columns.start == 0)(store_log_sums)
 
         lax.cond(
             slab.partial_token == NOT_SPLIT, lambda: copy_to(self.out, slab.tile.first_token), as_partial

@@ -35,9 +35,7 @@ from pagejax.pallas_kernels.attention.tpu.tiling import (
 from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 3
-LIMITS = Limits(
-    floats=("bfloat16", "float32"), min_page_size=8, lacks=()
-)  # the rows of one tile of TPU memory
+LIMITS = Limits(floats=("bfloat16", "float32"), min_page_size=8)  # the rows of one tile of TPU memory
 
 MAX_PAGE_TABLE_ENTRIES = 3 << 16
 """The largest `max_seqs * max_pages`: three quarters of the chip's 1 MiB of scalar memory."""

@@ -22,7 +22,7 @@ from pagejax.pallas_kernels.attention.triton.tuning import Shape, TableEntry, ch
 from pagejax.pallas_kernels.attention.triton.write import write
 
 HEAD_AXIS = 1
-LIMITS = Limits(max_head_dim=512, max_latent_dim=576, lacks=())
+LIMITS = Limits(max_head_dim=512, max_latent_dim=576)
 
 
 def pack(k: jax.Array, v: jax.Array | None, dtype: np.dtype) -> Buffers:

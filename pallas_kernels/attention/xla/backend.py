@@ -35,7 +35,7 @@ from pagejax.pallas_kernels.cpu.xla_ops import (
 from pagejax.pallas_kernels.ragged import expand_counts
 
 HEAD_AXIS = 1
-LIMITS = Limits(lacks=())
+LIMITS = Limits()
 
 # For the outermost jit on a CPU. They change the speed alone, which is sane without them.
 CPU_COMPILER_OPTIONS: dict[str, str | int] = {

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from pagejax.pallas_kernels import selfcheck
-from pagejax.pallas_kernels.attention.backends import BACKENDS, PLATFORMS, why_unavailable
+from pagejax.pallas_kernels.attention.backends import BACKENDS, PLATFORMS, load_backend, why_unavailable
+from pagejax.pallas_kernels.gpu import current_card
 from tests.compile_check.cards import CARDS
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -39,6 +40,12 @@ def needs(backend):
     is_foreign = backend in BACKENDS and backend not in TESTED_BACKENDS
     reason = f"{backend} is for another device" if is_foreign else why_unavailable(backend)
     return pytest.mark.skipif(bool(reason), reason=reason or "")
+
+
+def skip_if_too_wide(backend, head_dim):
+    """Only some cards have the shared memory that mosaic needs for a latent, and for the widest heads."""
+    if head_dim > 256 and current_card().shared_bytes < load_backend(backend).LIMITS.wide_shared_bytes:
+        pytest.skip("needs more shared memory")
 
 
 def make_problem(lengths=SCENARIOS["mixed"], **overrides):

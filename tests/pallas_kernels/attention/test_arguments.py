@@ -173,7 +173,7 @@ def test_self_check_passes_a_right_backend():
 )
 def test_self_check_catches_a_wrong_backend(monkeypatch, head_dim, faulty, message):
     attend = xla_backend.attend
-    monkeypatch.setattr(xla_backend, "attend", lambda *args: attend(*faulty(*args[:4]), *args[4:]))
+    monkeypatch.setattr(xla_backend, "attend", lambda *args, sinks: attend(*faulty(*args[:4]), *args[4:]))
     with pytest.raises(selfcheck.KernelMismatchError, match=message):
         self_check(head_dim)
 

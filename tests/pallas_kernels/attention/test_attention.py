@@ -28,6 +28,7 @@ from tests.pallas_kernels.attention.cases import (
     needs,
     run,
     served,
+    skip_if_too_wide,
     without_pages_behind,
     xla_alone,
 )
@@ -103,6 +104,7 @@ def test_sizes_that_are_no_power_of_two(backend):
     ],
 )
 def test_head_shapes(backend, num_heads, num_kv_heads, head_dim, dtype):
+    skip_if_too_wide(backend, head_dim)
     heads = {"num_heads": num_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
     check(backend, make_problem(dtype=jnp.dtype(dtype), **heads))
 
@@ -145,11 +147,6 @@ def test_sliding_window(backend, scenario, sliding_window):
     check(backend, make_problem(SCENARIOS[scenario]), sliding_window=sliding_window)
 
 
-def skip_if_lacking(backend):
-    if load_backend(backend).LIMITS.lacks:
-        pytest.skip("not served")
-
-
 @pytest.mark.parametrize("lengths", [[(1, 300), (40, 290), (1, 3), (3, 128)], [(20, 99), (1, 100), (1, 101)]])
 def test_pages_behind_the_window_are_never_used(backend, lengths):
     problem = make_problem(lengths, max_pages=20, num_pages=56)
@@ -164,7 +161,6 @@ def test_pages_behind_the_window_are_never_used_in_a_step_of_decodes(backend, ca
 
 @pytest.mark.parametrize("scenario", ["mixed", "full", "no_sequences"])
 def test_fp8_cache(backend, scenario):
-    skip_if_lacking(backend)
     problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)
     problem.k[0], problem.v[0] = 0, 0  # a scale of zero
     problem.v[1] *= 1e-3  # and one at which FP8 without a scale would keep nothing
@@ -172,7 +168,6 @@ def test_fp8_cache(backend, scenario):
 
 
 def test_fp8_cache_under_bfloat16_decodes(backend):
-    skip_if_lacking(backend)
     problem = make_problem(SCENARIOS["decodes"], num_tokens=8, head_dim=128, dtype=jnp.bfloat16)
     check(backend, problem, FP8, decode_only=True)
 
@@ -181,21 +176,19 @@ def test_fp8_cache_under_bfloat16_decodes(backend):
 @pytest.mark.parametrize("lengths", [SCENARIOS["mixed"], [(1, 1500), (20, 1200)]], ids=["mixed", "split"])
 def test_sinks(backend, lengths, sinks):
     """A sink is neither scaled nor capped, and counts once however the keys are split."""
-    skip_if_lacking(backend)
     problem = make_problem(lengths, num_heads=6, num_tokens=40, max_pages=96, num_pages=176)
     check(backend, problem, sinks=sinks, scale=0.1, soft_cap=2.0)
 
 
 @pytest.mark.parametrize(("scenario", "cache_dtype"), [("mixed", None), ("decodes", FP8)])
 def test_reading_without_writing(backend, scenario, cache_dtype):
-    skip_if_lacking(backend)
     problem = make_problem(SCENARIOS[scenario]).read_only()
     check(backend, problem, cache_dtype, decode_only=scenario == "decodes")
 
 
 @pytest.mark.parametrize("scenario", ["mixed", "idle_sequences", "no_sequences"])
 def test_latent_cache(backend, scenario):
-    skip_if_lacking(backend)
+    skip_if_too_wide(backend, 576)
     check(backend, make_problem(SCENARIOS[scenario], num_kv_heads=1, head_dim=80), value_dim=64)
 
 
@@ -204,7 +197,7 @@ def test_latent_cache(backend, scenario):
     [(128, "bfloat16", None, False), (64, "float32", None, True), (40, "bfloat16", FP8, False)],
 )
 def test_latent_of_deepseek(backend, num_heads, dtype, cache_dtype, decode_only):
-    skip_if_lacking(backend)
+    skip_if_too_wide(backend, 576)
     lengths = [(1, 150), (1 if decode_only else 5, 70), (1, 1)]
     shapes = {"num_kv_heads": 1, "head_dim": 576, "num_tokens": 8, "max_seqs": 4, "max_pages": 10}
     problem = make_problem(lengths, num_heads=num_heads, dtype=jnp.dtype(dtype), num_pages=18, **shapes)
@@ -212,7 +205,7 @@ def test_latent_of_deepseek(backend, num_heads, dtype, cache_dtype, decode_only)
 
 
 def test_a_latent_cache_stores_each_value_once(backend):
-    skip_if_lacking(backend)
+    skip_if_too_wide(backend, 576)
     cache = jax.eval_shape(lambda: new_kv_cache(1, 16, 1, 576, jnp.bfloat16, backend, value_dim=512))
     assert sum(buffer.size for buffer in cache.buffers) == 16 * (640 if backend == "tpu" else 576)
 

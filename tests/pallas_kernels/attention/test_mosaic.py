@@ -1,6 +1,5 @@
 """What only the Mosaic backend has: a path for each generation of card, barriers, and its own tilings."""
 
-import dataclasses
 import importlib
 import itertools
 import os
@@ -13,13 +12,12 @@ import numpy as np
 import pytest
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache
-from pagejax.pallas_kernels.attention import reference
-from pagejax.pallas_kernels.attention.backends import load_backend, why_unavailable
-from pagejax.pallas_kernels.attention.options import AttentionOptions
+from pagejax.pallas_kernels.attention.backends import why_unavailable
+from pagejax.pallas_kernels.attention.quantize import FP8
 from pagejax.pallas_kernels.gpu import current_card
 from tests.compile_check.cards import CARDS
 from tests.compile_check.kernel_cases import trace_attention
-from tests.pallas_kernels.attention.cases import ON_CPU, check, make_problem, needs, on_card, run
+from tests.pallas_kernels.attention.cases import ON_CPU, check, make_problem, needs, on_card
 
 pytestmark = needs("mosaic")
 interpreted = pytest.mark.skipif(not ON_CPU, reason="needs the CPU's interpreter")
@@ -35,28 +33,31 @@ BUSY = [(1, 200), (70, 203), (0, 9), (5, 5), (1, 64)]
 BUSY_SHAPES = {"num_heads": 2, "num_kv_heads": 1, "num_tokens": 80, "max_seqs": 5, "max_pages": 13}
 
 
-def busy_problem(decode_only):
+def busy_problem(decode_only, head_dim=64):
     lengths = [(min(new, 1), total) for new, total in BUSY] if decode_only else BUSY
-    return make_problem(lengths, num_pages=36, **BUSY_SHAPES | ({"num_tokens": 5} if decode_only else {}))
+    return make_problem(
+        lengths, num_pages=36, head_dim=head_dim, **BUSY_SHAPES | ({"num_tokens": 5} if decode_only else {})
+    )
 
 
 @pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("card", "cache_dtype", "decode_only"),
-    [("a100", None, False), ("l40s", INT8, True), ("b200", INT8, False)],
+    [("a100", None, False), ("l40s", FP8, True), ("b200", INT8, False)],
 )
 def test_the_path_of_another_generation(card, cache_dtype, decode_only):
     with on_card(card):
         check("mosaic", busy_problem(decode_only), cache_dtype, decode_only=decode_only, sliding_window=150)
 
 
-def finds_race(attend, cache_dtype=None, decode_only=False):
+def finds_race(attend, cache_dtype=None, decode_only=False, head_dim=64, value_dim=None):
     """`attend` is `run`, or `check` to hold the result to the reference too."""
     options = {"block_sizes": SMALLEST, "interpret": plgpu.InterpretGPUParams(detect_races=True)}
     try:
         with on_card("h100"):
-            attend("mosaic", busy_problem(decode_only), cache_dtype, decode_only=decode_only, **options)
+            problem = busy_problem(decode_only, head_dim)
+            attend("mosaic", problem, cache_dtype, decode_only=decode_only, value_dim=value_dim, **options)
     except Exception as error:  # from jax 0.12 on
         if "RACE DETECTED" not in str(error):
             raise
@@ -68,9 +69,12 @@ def finds_race(attend, cache_dtype=None, decode_only=False):
 
 @pytest.mark.slow
 @interpreted
-@pytest.mark.parametrize(("cache_dtype", "decode_only"), [(None, False), (INT8, True)])
-def test_the_detector_finds_no_race(cache_dtype, decode_only):
-    assert not finds_race(check, cache_dtype, decode_only)
+@pytest.mark.parametrize(
+    ("cache_dtype", "decode_only", "head_dim", "value_dim"),
+    [(None, False, 64, None), (INT8, True, 64, None), (None, True, 384, None), (FP8, True, 80, 64)],
+)
+def test_the_detector_finds_no_race(cache_dtype, decode_only, head_dim, value_dim):
+    assert not finds_race(check, cache_dtype, decode_only, head_dim, value_dim)
 
 
 @pytest.mark.slow
@@ -86,31 +90,6 @@ def test_the_detector_finds_a_store_that_is_not_committed():
         [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, text=True
     )
     assert done.stdout.split()[-1:] == ["True"], done.stderr[-2000:]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(192, 128), (512, 256)])
-def test_the_kernels_serve_values_narrower_than_the_keys(key_dim, value_dim):
-    """`KVCache` has one width, so this calls the backend itself."""
-    backend = load_backend("mosaic")
-    shapes = {"num_heads": 2, "num_kv_heads": 1, "num_tokens": 12, "max_seqs": 2, "num_pages": 8}
-    q, k, v, k_pages, v_pages, batch = make_problem(
-        [(1, 70), (11, 20)], head_dim=key_dim, dtype=np.float16, **shapes
-    )
-    fixed = {"sliding_window": None, "soft_cap": None, "decode_only": False, "block_sizes": BlockSizes()}
-    options = AttentionOptions(scale=key_dim**-0.5, interpret=ON_CPU, **fixed)
-    if current_card().shared_bytes < 200 << 10 and key_dim == 512:
-        pytest.skip("needs a Hopper's shared memory")
-
-    @jax.jit
-    def attend(q, k, v, k_pages, v_pages, batch):
-        cache = new_kv_cache(8, 16, 1, value_dim, np.float16, "mosaic")
-        cache = dataclasses.replace(cache, buffers=backend.pack(k_pages, v_pages, cache.dtype))
-        return backend.attend(q, k, v, cache, batch, options)[0]
-
-    out = attend(q, k, v[..., :value_dim], k_pages, v_pages[..., :value_dim], batch)
-    pages = [reference.write_tokens(*pair, batch) for pair in ((k_pages, k), (v_pages, v))]
-    np.testing.assert_allclose(out, reference.attend(q, *pages, batch)[..., :value_dim], 2e-3, 2e-3, False)
 
 
 @interpreted
@@ -172,10 +151,20 @@ def test_refusals():
         new_kv_cache(1, 16, 1, 64, np.float32, "mosaic")
     with pytest.raises(ValueError, match="page_size of at least 16, got 8"):
         new_kv_cache(1, 8, 1, 64, BF16, "mosaic")
-    with pytest.raises(ValueError, match="head_dim up to 256"):
-        new_kv_cache(1, 16, 1, 512, BF16, "mosaic")
-    with pytest.raises(ValueError, match="up to 64 query heads per KV head, got 65"):
-        run("mosaic", make_problem(num_heads=65, num_kv_heads=1))
+    with pytest.raises(ValueError, match="head_dim up to 512"):
+        new_kv_cache(1, 16, 1, 576, BF16, "mosaic")
+    for head_dim, value_dim in ((512, None), (80, 64)):
+        refused = pytest.raises(
+            ValueError, match=r"227 KiB of shared memory.*has 163. Use the triton backend"
+        )
+        with CARDS["a100"].tracing(), refused:
+            jax.eval_shape(
+                lambda d=head_dim, v=value_dim: new_kv_cache(1, 16, 1, d, BF16, "mosaic", value_dim=v)
+            )
+    with pytest.raises(
+        ValueError, match="over 256 wide, the mosaic backend needs a decode_kv and a prefill_kv of 64"
+    ):
+        tiling_on("h100", "decode", BlockSizes(decode_kv=128), head_dim=512)
     with pytest.raises(ValueError, match="decode_kv and a prefill_kv of 64 to 256"):
         tiling_on("h100", "decode", BlockSizes(decode_kv=32))
     with pytest.raises(ValueError, match=r"KiB of shared memory.*has 99. Lower prefill_kv"):
