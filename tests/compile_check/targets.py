@@ -53,7 +53,7 @@ def _devices(target, slice_size):
     if target.platform == "cuda":
         config = CARDS[target.name].description()
         return topologies.get_topology_desc(
-            target.name, "cuda", target_config=config, topology="1x1x1"
+            target.name, "cuda", target_config=config, topology=f"1x1x{slice_size}"
         ).devices
     assert os.environ.get("TPU_SKIP_MDS_QUERY"), (
         "libtpu would ask a metadata server for its topology: use run.sh"
