@@ -37,6 +37,7 @@ PARTS = {
     "recent": 540,
     "sweep": 150,
     "attention": 150,
+    "cache_kinds": 300,
     "throughput": 300,
     "engine_peer": 300,
 }

@@ -15,7 +15,7 @@ from pagejax.pallas_kernels.attention.backends import why_unavailable
 PAGE_SIZE = 16
 DTYPE = jnp.dtype(jnp.bfloat16)
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, KVCache, PagedBatch], tuple[jax.Array, KVCache]]
+Attend = Callable[[jax.Array, jax.Array, Any, KVCache, PagedBatch], tuple[jax.Array, KVCache]]
 Lengths = list[tuple[int, int]]  # the new tokens and all tokens of each sequence
 
 
@@ -26,6 +26,7 @@ class Setup:
     q_heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None  # of a latent cache
     num_layers: int = 32
     num_caches: int = 4  # the layers take turns, so that none finds its keys in the L2 cache
     num_pages: int = 16384
@@ -90,7 +91,8 @@ def make_caches(setup: Setup, dtype: np.dtype = DTYPE) -> list[KVCache]:
 
     @jax.jit
     def make(k: jax.Array, v: jax.Array) -> KVCache:
-        return new_kv_cache(*shape, dtype, setup.backend).write_pages(jnp.arange(len(k)), k, v)
+        cache = new_kv_cache(*shape, dtype, setup.backend, value_dim=setup.value_dim)
+        return cache.write_pages(jnp.arange(len(k)), k, None if setup.value_dim else v)
 
     return [
         make(random_normal(2 * i, shape), random_normal(2 * i + 1, shape)) for i in range(setup.num_caches)
@@ -127,20 +129,24 @@ class Workload:
     def min_bytes(self, cache: KVCache) -> int:
         """Every live key and value, query and output once, and the new keys and values in as well as out."""
         token_bytes = sum(buffer.nbytes for buffer in cache.buffers) // (cache.num_pages * PAGE_SIZE)
-        new_bytes = 2 * (self.qs[0][0].nbytes + self.k[0].nbytes)
+        share_of_v = (self.setup.value_dim or self.setup.head_dim) / self.setup.head_dim
+        new_bytes = (
+            int((1 + share_of_v) * self.qs[0][0].nbytes) + (1 if cache.value_dim else 2) * self.k[0].nbytes
+        )
         return sum(total * token_bytes + new * new_bytes for new, total in self.lengths)
 
     def flops(self) -> int:
         scores = sum(new * total - new * (new - 1) // 2 for new, total in self.lengths)
-        return 4 * scores * self.setup.q_heads * self.setup.head_dim
+        setup = self.setup
+        return 2 * scores * setup.q_heads * (setup.head_dim + (setup.value_dim or setup.head_dim))
 
     def compile(self, attend: Attend, caches: list[KVCache]) -> jax.stages.Compiled:
         def step(
             qs: list[jax.Array], k: jax.Array, v: jax.Array, caches: list[KVCache], batch: PagedBatch
         ) -> tuple[list[jax.Array], list[KVCache]]:
-            outs, caches = [], list(caches)
+            outs, caches, values = [], list(caches), None if self.setup.value_dim else v
             for layer, q in enumerate(qs):
-                out, caches[layer % len(caches)] = attend(q, k, v, caches[layer % len(caches)], batch)
+                out, caches[layer % len(caches)] = attend(q, k, values, caches[layer % len(caches)], batch)
                 outs.append(out)
             return outs, caches
 
