@@ -22,7 +22,7 @@ def gated_delta_rule(
     decode_only: bool = False,
     interpret: object = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The outputs, like `v` and zero for padding, and the updated pool. `formulas.py` states the rule.
+    """The outputs, like `v` with junk for padding, and the updated pool. `formulas.py` states the rule.
 
     With no platform it is differentiable. `decode_only` promises that no sequence has more than one token.
     """
@@ -36,14 +36,13 @@ def gated_delta_rule(
         if not decode_only:
             out, pool = kernels.prefill(tokens, out, pool, batch, interpret)
     elif platform == "cpu" and cpu.serves(*pool.shape[2:]):
-        return cpu.delta_rule(tokens, pool, batch)
+        out, pool = cpu.delta_rule(tokens, pool, batch)
     else:
         # A CPU keeps one state in its cache between the passes, and a GPU pays for each turn of a loop.
         out, pool = xla.decode(tokens, pool, batch, at_once=1 if platform == "cpu" else 64)
         if not decode_only:
             out, pool = xla.prefill(tokens, out, pool, batch, size=32 if platform == "cpu" else 128)
-    is_live = jnp.arange(len(out)) < batch.query_lens().sum()
-    return jnp.where(is_live[:, None, None], out, 0), pool
+    return out, pool
 
 
 def _check(tokens: Tokens, pool: jax.Array) -> None:

@@ -1,15 +1,35 @@
-"""The delta rule of one head, for a token and for a chunk, in operations that XLA, Triton and a TPU share.
+"""The arithmetic that the backends share, above all the delta rule of one head, for a token and for a chunk.
 
 A state S is float32 [value_dim, key_dim]. A token makes it `decay * S + u k^T`, and reads `S q` from that.
 Its update is `u = beta * (v - decay * S k)`. In a chunk, each update depends linearly on the earlier ones, so
 all follow from the inverse of one triangular matrix.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+_LENGTH_EPS = 1e-6
+
+
+class Part(NamedTuple):
+    """Neighbouring channels of the convolution, which it gives as [tokens, heads, dim]."""
+
+    heads: int
+    dim: int
+    activation: Callable[[jax.Array], jax.Array]
+    length: float | None = None  # each head is then scaled to this
+
+    def finish(self, sums: jax.Array, lay_out: Callable[[jax.Array], jax.Array] = lambda x: x) -> jax.Array:
+        """Of float32 [heads, dim]. Mosaic must be told the layout of a broadcast."""
+        x = self.activation(sums)
+        if self.length is None:
+            return x
+        scales = lax.rsqrt((x * x).sum(axis=1) + _LENGTH_EPS) * self.length
+        return x * lay_out(lax.broadcast_in_dim(scales, x.shape, (0,)))
 
 
 class Tokens(NamedTuple):

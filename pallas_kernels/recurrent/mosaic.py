@@ -6,8 +6,9 @@ barriers. Whatever a program stores to shared memory for a product, it commits f
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from pagejax.pallas_kernels.mosaic.machine import (
     Machine,
     Product,
     Ref,
+    in_layout,
     iota,
     load,
     plgpu,
@@ -34,12 +36,47 @@ from pagejax.pallas_kernels.mosaic.machine import (
 from pagejax.pallas_kernels.mosaic.rows import copy_rows, stage, staging_buffer
 from pagejax.pallas_kernels.recurrent import plans
 from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
-from pagejax.pallas_kernels.recurrent.formulas import Tokens, joins_blocks
+from pagejax.pallas_kernels.recurrent.formulas import Part, Tokens, joins_blocks
+from pagejax.pallas_kernels.recurrent.gpu_convolution import Convolution
 
 _CHUNK = ROWS
 _SQUARE = (_CHUNK, _CHUNK)
 _ALIGNMENT = 8  # a copy to swizzled tiles starts at a multiple of their height
 _DECODE_LANES = 64  # sequences at once: enough to fill a card, and few enough to be cheap when idle
+
+
+def convolve(
+    x: jax.Array,
+    weight: jax.Array,
+    pool: jax.Array,
+    batch: RecurrentBatch,
+    parts: Sequence[Part],
+    decode_only: bool,
+    interpret: object,
+) -> tuple[list[jax.Array], jax.Array] | None:
+    """None for shapes that it does not serve."""
+    convolution, dim = Convolution(parts, len(weight), height=4), parts[0].dim
+    if not convolution.is_served:
+        return None
+    # A head to each warp, so that no sum crosses warps. A thread writes only what it has itself read.
+    tiling = plgpu.Tiling(((convolution.height, dim), (dim // 32,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+    def kernel(*refs: Ref) -> None:
+        chunk, block = lax.axis_index("chunk"), lax.axis_index("block")
+        read, lay_out = (functools.partial(each, layout=layout) for each in (load, in_layout))
+        convolution.run(refs, chunk, block, load=read, store=store, lay_out=lay_out)
+
+    plan = convolution.plan(batch, len(x), decode_only)
+    by_heads, *outputs = Machine(current_card(), interpret).launch(
+        kernel,
+        "short_convolution",
+        {"chunk": len(plan), "block": convolution.num_blocks},
+        inputs=(plan, convolution.by_heads(x, 1), convolution.by_heads(weight, 1)),
+        updated=[convolution.by_heads(pool, 2)],
+        outputs=convolution.outputs(x),
+    )
+    return outputs, by_heads.reshape(pool.shape)
 
 
 def serves(tokens: Tokens) -> bool:

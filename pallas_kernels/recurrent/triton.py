@@ -1,10 +1,11 @@
-"""The gated delta rule for NVIDIA GPUs, in Pallas's Triton dialect.
+"""The recurrent kernels for NVIDIA GPUs, in Pallas's Triton dialect.
 
-The rows of a state do not mix, so a program keeps some of one head's in its registers. It reads them once and
-writes them once for each sequence.
+The rows of the delta rule's state do not mix, so a program keeps some of one head's in its registers. It
+reads them once and writes them once for each sequence.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,8 @@ from jax.experimental.pallas import triton as plgpu
 from pagejax.pallas_kernels.attention.triton.tiles import Ref, gather, scatter
 from pagejax.pallas_kernels.recurrent import plans
 from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
-from pagejax.pallas_kernels.recurrent.formulas import Tokens, one_chunk, one_token
+from pagejax.pallas_kernels.recurrent.formulas import Part, Tokens, one_chunk, one_token
+from pagejax.pallas_kernels.recurrent.gpu_convolution import Convolution
 
 _ROWS, _CHUNK = 32, 32
 _SIZES = (16, 32, 64, 128, 256)
@@ -28,6 +30,44 @@ class _Own(NamedTuple):
     key_head: jax.Array
     head: jax.Array
     rows: Any  # a `pl.ds` of the state's
+
+
+def convolve(
+    x: jax.Array,
+    weight: jax.Array,
+    pool: jax.Array,
+    batch: RecurrentBatch,
+    parts: Sequence[Part],
+    decode_only: bool,
+    interpret: object,
+) -> tuple[list[jax.Array], jax.Array] | None:
+    """None for shapes that it does not serve."""
+    convolution = Convolution(parts, len(weight), height=math.gcd(4, *(part.heads for part in parts)))
+    if not convolution.is_served:
+        return None
+
+    def kernel(_: Ref, *refs: Ref) -> None:
+        convolution.run(
+            refs,
+            pl.program_id(1),
+            pl.program_id(0),
+            load=lambda ref: ref[...],
+            store=lambda ref, values: ref.set(values),
+            # Triton chooses which thread has which element, for each access anew.
+            before_writing=(lambda: None) if interpret else plgpu.debug_barrier,
+        )
+
+    plan, by_heads = convolution.plan(batch, len(x), decode_only), convolution.by_heads(pool, 2)
+    by_heads, *outputs = pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct(by_heads.shape, pool.dtype), *convolution.outputs(x)],
+        grid=(convolution.num_blocks, len(plan)),
+        input_output_aliases={0: 0},
+        compiler_params=plgpu.CompilerParams(num_warps=convolution.height, num_stages=1),
+        interpret=bool(interpret),
+        name="short_convolution",
+    )(by_heads, plan, convolution.by_heads(x, 1), convolution.by_heads(weight, 1))
+    return outputs, by_heads.reshape(pool.shape)
 
 
 def serves(tokens: Tokens) -> bool:

@@ -1,18 +1,25 @@
 """Ragged batches for the recurrent kernels, with NaN wherever a kernel has nothing to read."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pagejax.pallas_kernels.gpu import attention_backend
 from pagejax.pallas_kernels.recurrent import reference
 from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
+from pagejax.pallas_kernels.recurrent.convolution import causal_convolution
 from pagejax.pallas_kernels.recurrent.delta_rule import gated_delta_rule
+from pagejax.pallas_kernels.recurrent.formulas import Part
+from tests.pallas_kernels.attention.cases import ON_CPU, on_card
+
+_STATIC = ("platform", "decode_only", "interpret")
 
 # The new tokens of each sequence. All fit the default shapes, so they share a program.
 SCENARIOS = {
-    "mixed": [1, 70, 0, 2, 1, 65, 3],
+    "mixed": [1, 70, 0, 2, 1, 65, 3, 1],
     "full": [64, 1, 1, 86],
     "one_prefill": [152],
     "decodes": [1, 1, 0, 1, 1, 1, 1, 1],
@@ -43,7 +50,7 @@ def with_padding(x, batch, dtype):
 
 
 def make_problem(
-    lengths, *, tokens=152, max_seqs=8, heads=(2, 4), dims=(16, 8), dtype="float32", repeats=False
+    lengths, *, tokens=152, max_seqs=8, heads=(2, 4), dims=(16, 32), dtype="float32", repeats=False
 ):
     """The arguments of the delta rule. `repeats` gives the worst conditioning: like keys, and no decay."""
     rng, batch = np.random.default_rng(2), make_batch(lengths, max_seqs)
@@ -59,13 +66,25 @@ def make_problem(
     return [*inputs, *gates, make_pool(batch, (heads[1], dims[1], dims[0]), "float32"), batch]
 
 
-@functools.cache
-def delta_rule(platform, **options):
-    def run(*problem):
-        with jax.default_matmul_precision("highest" if problem[0].dtype == jnp.float32 else None):
-            return gated_delta_rule(*problem, platform, **options)
+@contextlib.contextmanager
+def running(backend, card="h100", interpret=True):
+    """Yields the keywords that reach a backend's kernels. "dense" is the differentiable form."""
+    if backend in ("cpu", "dense", "xla"):
+        with attention_backend("xla"):
+            yield {"platform": {"cpu": "cpu", "dense": None, "xla": "gpu"}[backend]}
+    else:
+        with attention_backend(backend), on_card(card) if backend == "mosaic" else contextlib.nullcontext():
+            yield {"platform": "tpu" if backend == "tpu" else "gpu", "interpret": ON_CPU and interpret}
 
-    return jax.jit(run)
+
+@functools.partial(jax.jit, static_argnames=_STATIC)
+def delta_rule(*problem, **options):
+    with jax.default_matmul_precision("highest" if problem[0].dtype == jnp.float32 else None):
+        out, pool = gated_delta_rule(*problem, **options)
+    return jnp.where(jnp.arange(len(out))[:, None, None] < problem[-1].query_lens().sum(), out, 0), pool
+
+
+convolve = jax.jit(causal_convolution, static_argnames=("parts", *_STATIC))
 
 
 def assert_close(found, wanted, tolerance):
@@ -74,9 +93,32 @@ def assert_close(found, wanted, tolerance):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * np.abs(np.nan_to_num(wanted)).max())
 
 
-def check(problem, platform, **options):
+def check_convolution(lengths, *, tokens=152, max_seqs=8, heads=(4, 8), dim=64, dtype="float32", **options):
+    rng, batch, channels = np.random.default_rng(0), make_batch(lengths, max_seqs), sum(heads) * dim
+    parts = (Part(heads[0], dim, jax.nn.silu, length=0.5), Part(heads[1], dim, jax.nn.silu))
+    x = with_padding(rng.standard_normal((tokens, channels + dim)), batch, dtype)
+    x[:, channels:] = np.nan
+    problem = (
+        rng.standard_normal((4, channels), np.float32),
+        make_pool(batch, (3, channels), "float32"),
+        batch,
+    )
+    found, pool = convolve(x, *problem, parts, **options)
+
+    sums, wanted_pool = reference.causal_convolution(x[:, :channels], *problem)
+    keys, values = np.split((sums / (1 + np.exp(-sums)))[: sum(lengths)], [heads[0] * dim], axis=1)
+    keys = keys.reshape(-1, heads[0], dim)
+    keys = 0.5 * keys / np.sqrt(np.square(keys).sum(axis=2, keepdims=True) + 1e-6)
+    assert_close(pool, wanted_pool, 0)
+    for own, wanted in zip(found, (keys, values.reshape(-1, heads[1], dim)), strict=True):
+        assert own.dtype == x.dtype
+        rounding = max(float(jnp.finfo(x.dtype).eps), 1e-5)
+        np.testing.assert_allclose(np.asarray(own, np.float64)[: len(wanted)], wanted, rounding, atol=1e-5)
+
+
+def check(problem, **options):
     *_, pool, batch = problem
-    found = delta_rule(platform, **options)(*problem)
+    found = delta_rule(*problem, **options)
     for array, wanted in zip(found, reference.gated_delta_rule(*problem), strict=True):
         assert_close(array, wanted, TOLERANCES[problem[2].dtype.name])
     untouched = ~np.isin(np.arange(len(pool)), batch.write_slots[np.asarray(batch.query_lens()) > 0])
@@ -84,13 +126,13 @@ def check(problem, platform, **options):
     assert found[0].dtype == problem[2].dtype
 
 
-def check_that_nan_stays_in_its_sequence(problem, platform, **options):
+def check_that_nan_stays_in_its_sequence(problem, **options):
     """Spoils sequence 1 alone."""
     batch, spoiled = problem[-1], [np.copy(x) for x in problem[:5]]
     own = slice(*batch.query_starts[1:3])
     for x in spoiled:
         x[own] = np.nan
-    run = delta_rule(platform, **options)
+    run = functools.partial(delta_rule, **options)
     (out, pool), (clean_out, clean_pool) = (
         [np.array(x, np.float32) for x in run(*inputs, *problem[5:])] for inputs in (spoiled, problem[:5])
     )
