@@ -21,7 +21,12 @@ from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 StepWeights = list[jax.Array]
 """Flat, because flattening a tree in every step would slow its dispatch."""
 
-_FUSED = {".qkv_proj": (".q_proj", ".k_proj", ".v_proj"), ".gate_up_proj": (".gate_proj", ".up_proj")}
+_FUSED = {
+    ".qkv_proj": (".q_proj", ".k_proj", ".v_proj"),
+    ".qkvz_proj": (".q_proj", ".k_proj", ".v_proj", ".z_proj"),
+    ".ba_proj": (".b_proj", ".a_proj"),
+    ".gate_up_proj": (".gate_proj", ".up_proj"),
+}
 
 _Targets = tuple[Any, ...]  # of a ShapeDtypeStruct, or a QuantizedWeight of such
 
@@ -86,7 +91,7 @@ def _fused_module(module: CausalLM, public: dict[str, Any]) -> CausalLM:
         raise ValueError("fuse_weights is for the built-in families. Leave it out for a model of your own.")
     config, layout = module.config, module.layout
     # KV heads that are too few to shard are replicated, and cannot join the sharded queries.
-    fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads") and _can_join(public, ".qkv_proj")
+    fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads") and _can_join(public, ".qkvz_proj")
     fuse_mlp = _can_join(public, ".gate_up_proj")
     return nnx.eval_shape(lambda: Decoder(config, fuse_qkv=fuse_qkv, fuse_mlp=fuse_mlp)).with_layout(layout)
 

@@ -18,7 +18,9 @@ from pagejax.models.families.olmo3 import OLMO3
 from pagejax.models.families.phi3 import PHI3
 from pagejax.models.families.qwen2 import QWEN2
 from pagejax.models.families.qwen3 import QWEN3
+from pagejax.models.families.qwen3_5 import QWEN3_5
 from pagejax.models.families.qwen3_moe import QWEN3_MOE
+from pagejax.models.families.qwen3_next import QWEN3_NEXT
 from pagejax.models.families.smollm3 import SMOLLM3
 
 FAMILIES = (
@@ -29,6 +31,8 @@ FAMILIES = (
     QWEN2,
     QWEN3,
     QWEN3_MOE,
+    QWEN3_NEXT,
+    *QWEN3_5,
     GEMMA2,
     GEMMA3,
     GEMMA3_WITH_VISION,

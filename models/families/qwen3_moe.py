@@ -1,5 +1,6 @@
 """Qwen3-MoE: a Qwen3 with experts in some or all layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from pagejax.models.config import DecoderConfig, Fields
@@ -22,18 +23,21 @@ def describe(fields: Fields) -> DecoderConfig:
         num_key_value_heads=4,
         num_experts=128,
         num_experts_per_tok=8,
-        decoder_sparse_step=1,
     )
     if fields.flag("use_sliding_window"):
         refuse_mixed_windows(fields.with_defaults(sliding_window=4096))
     # Here a window covers every layer, whatever max_window_layers says.
     config = replace(qwen_decoder(fields.with_values(max_window_layers=0)), qk_norm=True)
     width, normalize = fields.size("moe_intermediate_size"), fields.flag("norm_topk_prob")
-    experts = read_experts(fields, width, normalize=normalize)
-    step, dense_layers = fields.size("decoder_sparse_step"), fields.get("mlp_only_layers") or []
+    return with_experts(config, read_experts(fields, width, normalize=normalize), sparse_layers(fields))
+
+
+def sparse_layers(fields: Fields) -> Callable[[int], bool]:
+    step = fields.with_defaults(decoder_sparse_step=1).size("decoder_sparse_step")
+    dense_layers = fields.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list) or not all(isinstance(layer, int) for layer in dense_layers):
         raise fields.invalid("mlp_only_layers", "a list of layer numbers")
-    return with_experts(config, experts, lambda layer: layer not in dense_layers and (layer + 1) % step == 0)
+    return lambda layer: layer not in dense_layers and (layer + 1) % step == 0
 
 
 QWEN3_MOE = Family(

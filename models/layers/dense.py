@@ -89,10 +89,13 @@ class FusedLinear(Linear):
         self.widths, self.axis = widths, axis
 
     def parts(self, x: jax.Array, layout: MeshLayout) -> list[jax.Array]:
+        return self.split(self(x, layout), layout)
+
+    def split(self, y: jax.Array, layout: MeshLayout) -> list[jax.Array]:
         num_shards = layout.num_shards(self.axis)
-        by_shard = self(x, layout).reshape(len(x), num_shards, -1)
+        by_shard = y.reshape(len(y), num_shards, -1)
         parts = lax.split(by_shard, [width // num_shards for width in self.widths], axis=2)
-        return [part.reshape(len(x), -1) for part in parts]
+        return [part.reshape(len(y), -1) for part in parts]
 
 
 class Embedding(nnx.Module):

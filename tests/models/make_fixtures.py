@@ -102,6 +102,9 @@ def record_published():
         rotary = type(body.rotary_emb)(config) if hasattr(body, "rotary_emb") else None
         layers = []
         for index, layer in enumerate(body.h if rotary is None else body.layers):
+            if hasattr(layer, "linear_attn"):
+                layers.append({"window": None, "scale": None, "rope": None})
+                continue
             attention, rope = layer.attn if rotary is None else layer.self_attn, None
             if rotary is not None and getattr(attention, "use_rope", True):
                 kind = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[index]}_"

@@ -163,6 +163,44 @@ DEVSTRAL_SMALL_2 = _model(
         "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
     },
 )
+
+_DELTA_HEADS = {
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "full_attention_interval": 4, "head_dim": 256,
+}
+_SHARED_EXPERT = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+
+
+def _qwen3_5(sizes, kind="qwen3_5", tied=False, **fields):
+    text = {
+        **{name: size for name, size in sizes.items() if size}, **_DELTA_HEADS, "model_type": f"{kind}_text",
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * (sizes["num_hidden_layers"] // 4),
+        "attn_output_gate": True, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1,
+        "dtype": "bfloat16", "rms_norm_eps": 1e-6, "mlp_only_layers": [], "tie_word_embeddings": tied,
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True, "mrope_section": [11, 11, 10],
+        },
+    }
+    architecture = f"Qwen3_5{'Moe' * ('moe' in kind)}ForConditionalGeneration"
+    names = {"architectures": [architecture], "model_type": kind}
+    return {**names, "text_config": text | fields, "tie_word_embeddings": tied}
+
+
+QWEN3_5_0_8B = _qwen3_5(_sizes(24, 1024, 3584, 8, 2, 248320, 262144), tied=True, linear_num_value_heads=16)
+QWEN3_6_27B = _qwen3_5(
+    _sizes(64, 5120, 17408, 24, 4, 248320, 262144), linear_num_value_heads=48, output_gate_type="swish",
+)
+QWEN3_5_35B_A3B = _qwen3_5(
+    _sizes(40, 2048, None, 16, 2, 248320, 262144), "qwen3_5_moe", num_experts=256, num_experts_per_tok=8,
+    **_SHARED_EXPERT,
+)
+QWEN3_NEXT_80B_A3B = _model(
+    "Qwen3NextForCausalLM", "qwen3_next", **_sizes(48, 2048, 5120, 16, 2, 151936, 262144), **_DELTA_HEADS,
+    num_experts=512, num_experts_per_tok=10, **_SHARED_EXPERT, norm_topk_prob=True, decoder_sparse_step=1,
+    mlp_only_layers=[], partial_rotary_factor=0.25, rope_theta=10000000, rope_scaling=None,
+    use_sliding_window=False,
+)
 # fmt: on
 
 # Each with the fewest layers that show every kind of layer that it has.
@@ -171,6 +209,10 @@ REAL_CONFIGS = {
     "gemma4_12b": (GEMMA4_12B, (0, 5)),
     "gemma4_26b_a4b": (GEMMA4_26B_A4B, (0, 5)),
     "gemma4_31b": (GEMMA4_31B, (0, 5)),
+    "qwen3_5_0_8b": (QWEN3_5_0_8B, (0, 3)),
+    "qwen3_6_27b": (QWEN3_6_27B, (0, 3)),
+    "qwen3_5_35b_a3b": (QWEN3_5_35B_A3B, (0, 3)),
+    "qwen3_next_80b_a3b": (QWEN3_NEXT_80B_A3B, (0, 1, 2, 3)),
     "gpt_oss_20b": (GPT_OSS_20B, (0, 1)),
     "deepseek_v3": (DEEPSEEK_V3, (0, 3)),
     "kimi_k2": (KIMI_K2, (0, 1)),

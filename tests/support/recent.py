@@ -168,6 +168,39 @@ def _olmo3(config):
     return shapes
 
 
+def _hybrid(config):
+    shapes, hidden, is_next = Shapes(config), config["hidden_size"], config["model_type"] == "qwen3_next"
+    heads, interval = config["linear_num_value_heads"], config["full_attention_interval"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    widths = {"qkv": channels, "z": values, "b": heads, "a": heads}
+    for layer in shapes.layers():
+        if (layer + 1) % interval:
+            for name, width in ({"qkvz": channels + values, "ba": 2 * heads} if is_next else widths).items():
+                shapes.add(f"linear_attn.in_proj_{name}", width, hidden)
+            shapes.add("linear_attn.conv1d", channels, 1, config["linear_conv_kernel_dim"])
+            shapes.put("linear_attn.A_log", heads)
+            shapes.put("linear_attn.dt_bias", heads)
+            shapes.add("linear_attn.norm", config["linear_value_head_dim"])
+            shapes.add("linear_attn.out_proj", hidden, values)
+        else:
+            shapes.attention(normed="qk")
+            shapes.add("self_attn.q_proj", 2 * config["num_attention_heads"] * config["head_dim"], hidden)
+        if "num_experts" not in config or layer in config.get("mlp_only_layers", ()):
+            shapes.mlp()
+            continue
+        count, width = config["num_experts"], config["moe_intermediate_size"]
+        shapes.add("mlp.gate", count, hidden)
+        shapes.add("mlp.shared_expert_gate", 1, hidden)
+        shapes.mlp("mlp.shared_expert", config["shared_expert_intermediate_size"])
+        for expert in range(count * is_next):
+            shapes.mlp(f"mlp.experts.{expert}", width)
+        if not is_next:
+            shapes.put("mlp.experts.gate_up_proj", count, 2 * width, hidden)
+            shapes.put("mlp.experts.down_proj", count, hidden, width)
+    return shapes
+
+
 def _llama(config):
     shapes = Shapes(config)
     for _ in shapes.layers():
@@ -198,10 +231,37 @@ _PHI3 = {
     },
 }
 _GROWING = {**_YARN, "original_max_position_embeddings": 8, "factor": 64.0, "llama_4_scaling_beta": 0.3}
+_HYBRID = {
+    **{"full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4},
+}
+_SHARED_EXPERT = {
+    **{"num_experts": 8, "num_experts_per_tok": 3},
+    **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+}
+_IMAGE_ROPE = {"rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 
 # By model_type: the architecture, the fields, and the shapes of the tensors of such a config.
 RECENT = {
     "gemma4_text": ("Gemma4ForCausalLM", _SIZES | _GEMMA4, _gemma4),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _SIZES | _HYBRID, _hybrid),
+    "qwen3_5_moe_text": (
+        "Qwen3_5MoeForCausalLM",
+        _SIZES
+        | _HYBRID
+        | _SHARED_EXPERT
+        | {"rope_parameters": {**_YARN, **_IMAGE_ROPE, "partial_rotary_factor": 0.5}},
+        _hybrid,
+    ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        _SIZES
+        | _HYBRID
+        | _SHARED_EXPERT
+        | {"mlp_only_layers": [1], "norm_topk_prob": False}
+        | {"linear_num_value_heads": 12, "linear_conv_kernel_dim": 3},
+        _hybrid,
+    ),
     "gpt_oss": (
         "GptOssForCausalLM",
         _SIZES

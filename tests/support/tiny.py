@@ -30,7 +30,8 @@ _COMMON = {
 }
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 _GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
-_OFFSET_NORMS = ("gemma2", "gemma3_text")  # their weights are offsets from 1
+# Their norms' weights are offsets from 1.
+_OFFSET_NORMS = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _COMMON),
     "mistral": ("MistralForCausalLM", {**_COMMON, "sliding_window": WINDOW}),
@@ -124,8 +125,10 @@ def tiny_tensors(config, seed=0):
     for name, shape in shapes.items():
         # RandomState, whose stream NumPy keeps fixed across versions.
         noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
-        if len(shape) == 1:
-            is_centred = name.endswith("bias") or family in _OFFSET_NORMS
+        if name.endswith("A_log"):  # from heads that remember a hundred tokens to some that soon forget
+            values = 0.2 * noise + np.linspace(-5, 0, *shape)
+        elif len(shape) == 1:
+            is_centred = name.endswith("bias") or (family in _OFFSET_NORMS and ".linear_attn." not in name)
             values = 0.2 * noise + (0 if is_centred else 1)
             if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
                 values *= 0.6  # its attention has no other scale

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from pagejax.models import open_model
+from pagejax.models.layers.delta_net import DeltaHeads
 from pagejax.runtime.values import generation_defaults as defaults
 from tests.models.families.published import PUBLISHED
 from tests.models.reference import FIXTURES
@@ -33,7 +34,8 @@ def test_published_configs(name, opened):
     for layer, kind in zip(config.layers, expected["layers"], strict=True):
         wanted, rope = expected["kinds"][kind], layer.rope
         assert layer.sliding_window == wanted["window"]
-        assert (layer.scale or config.head_dim**-0.5) == pytest.approx(wanted["scale"])
+        scale = None if isinstance(layer.mixer, DeltaHeads) else layer.scale or config.head_dim**-0.5
+        assert scale == pytest.approx(wanted["scale"])
         rotation = [rope.magnitude, *rope.frequencies[::8]] if rope else []
         assert rotation == pytest.approx(wanted["rope"] or [], rel=1e-6)
     chosen = {layer.experts.per_token for layer in config.layers if layer.experts}
