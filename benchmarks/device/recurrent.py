@@ -1,4 +1,7 @@
-"""Times the convolution and the delta rule of one layer of Qwen3.5-35B-A3B, on each backend of the device."""
+"""Times the convolution and the delta rule of one layer of Qwen3.5-35B-A3B, on each backend of the device.
+
+Then it times decode steps of four of its layers at two contexts. Only attention's kernels should differ.
+"""
 
 import collections
 from typing import Any
@@ -7,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.device import ceilings
+from benchmarks.device import ceilings, engine_job, recent, steps
 from benchmarks.device.context import Context
 from benchmarks.device.timing import kernel_seconds, median_seconds
 from pagejax.models.context import Site
 from pagejax.models.layers.delta_net import DeltaRecurrence
 from pagejax.pallas_kernels.gpu import DIALECTS, attention_backend, why_unusable
 from pagejax.pallas_kernels.recurrent.batch import RecurrentBatch
+from tests.support.real_configs import cut
 
 WORKLOADS = {
     "1 decode": [1],
@@ -52,6 +56,7 @@ def least_bytes(arguments: tuple[Any, ...]) -> int:
 
 
 def run(context: Context) -> dict[str, Any]:
+    engine_job.take_whole_device()
     result: dict[str, Any] = {**context.describe_device(), "timings": []}
     bandwidth, platform = ceilings.measured(context)["bytes_per_second"], jax.default_backend()
     own = {"gpu": [name for name in DIALECTS[::-1] if not why_unusable(name)], "tpu": ["tpu"]}.get(
@@ -71,7 +76,23 @@ def run(context: Context) -> dict[str, Any]:
             result["timings"].append(row | {"kernels": kernels})
             if not error < _MOST_ERROR:
                 result["error"] = f"{backend} differs from XLA by {error:.3f} in {name}"
-    return result
+    return result if context.toy else result | {"growth": growth_with_the_context()}
+
+
+def growth_with_the_context(batch: int = 16, lengths: tuple[int, ...] = (128, 8192)) -> list[dict[str, Any]]:
+    options = {"max_num_seqs": batch, "max_model_len": max(lengths) + 512}
+    with (
+        engine_job.model_folder(cut(recent.QWEN3_5, range(4)), toy=False) as folder,
+        engine_job.start(folder, False, **options) as llm,
+    ):
+        timed = [steps.time_decode(llm, batch, length) for length in lengths]
+    for step in timed:
+        shares = (
+            f"{kind} {sum(t for name, t in step['kernel_seconds'].items() if prefix in name) * 1e6:.0f} us"
+            for kind, prefix in {"attention": "paged_", "delta rule": "delta_"}.items()
+        )
+        print(f"context {step['context']}: busy {step['busy_seconds'] * 1e6:.0f} us,", ", ".join(shares))
+    return timed
 
 
 def measure(
