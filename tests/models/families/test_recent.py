@@ -20,6 +20,7 @@ from tests.support.engines import generate, greedy, log_softmax, small_llm
 from tests.support.recent import RECENT
 
 CONTEXT = 32  # within the original context of the case phi3_short, and beyond that of phi3
+UNSHARDED = [case for case in RECENT_CASES if case not in ("qwen3_next", "qwen3_5_moe_text")]  # see below
 
 
 def recorded(case, what):
@@ -50,21 +51,23 @@ def check_engine(folder, case, atol=1e-4, **options):
             np.testing.assert_allclose([x.logprob for x in step.values()], row[list(step)], rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize("case", slow_except(["gemma4_text", "deepseek_v3"], RECENT_CASES))
+@pytest.mark.parametrize("case", slow_except(["gemma4_text", "deepseek_v3", "qwen3_5_text"], UNSHARDED))
 def test_the_engine(case, case_folder):
     if case == "phi3_short":
         pytest.skip("the engine always takes the long factors")
     check_engine(case_folder(case), case)
 
 
-@pytest.mark.parametrize("case", ["gpt_oss", slow("deepseek_v3"), slow("gemma4_moe"), slow("olmo3")])
+@pytest.mark.parametrize(
+    "case", ["gpt_oss", slow("deepseek_v3"), slow("gemma4_moe"), slow("olmo3"), slow("qwen3_next")]
+)
 def test_sharded_and_fused(case, case_folder):
     """Four shards are more than the KV heads of a latent and of Gemma's global layers."""
     check_engine(case_folder(case), case, tensor_parallel_size=4, fuse_weights=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "gemma4_moe"])
+@pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "gemma4_moe", "qwen3_5_moe_text"])
 def test_expert_parallelism(case, case_folder):
     layout = {"data_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}
     check_engine(case_folder(case), case, **layout)
