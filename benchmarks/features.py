@@ -16,6 +16,7 @@ from typing import Literal
 import pydantic
 
 from benchmarks.cpu_workloads import greedy, make_parser, random_job, report, run_pagejax
+from benchmarks.perplexity import surprisals
 from pagejax import LLM, SamplingParams, StructuredOutputsParams
 
 CODE = """def summarise(orders):
@@ -120,15 +121,8 @@ def int8(args: argparse.Namespace) -> None:
         return
     full, forms = LLM(args.model, num_pages=512), ("int8", "fp8")
     llms = {name: LLM(args.model, params=full.params, num_pages=512, kv_cache_dtype=name) for name in forms}
-    ids = full.get_tokenizer().encode(args.text.read_text(errors="replace"))[:8192]
-    passages = [ids[start : start + 1024] for start in range(0, len(ids), 1024)]
-    perplexity = {}
-    for name, llm in ({"float32": full} | llms).items():
-        outputs = llm.generate(passages, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
-        scores = [
-            next(iter(each.values())).logprob for out in outputs for each in out.prompt_logprobs or () if each
-        ]
-        perplexity[name] = math.exp(-statistics.mean(scores))
+    engines = {"float32": full} | llms
+    perplexity = {name: math.exp(surprisals(llm, args.text).mean()) for name, llm in engines.items()}
     job = random_job([128] * 32, [32] * 32)
     for name, llm in llms.items():
         change = 100 * (perplexity[name] / perplexity["float32"] - 1)

@@ -1,9 +1,11 @@
-"""From a float weight to a quantised one, by rounding to the nearest value."""
+"""From a float weight to a quantised one, without data: each value is the nearest under its scale."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from pagejax.pallas_kernels.matmul.quantized.weight import (
@@ -19,6 +21,9 @@ SCHEMES: tuple[Kind, ...] = ("fp8", "int8", "int4")
 
 _RANGE = {"fp8": (-448, 448), "int8": (-127, 127), "int4": (-8, 7), "fp4": (-6, 6)}
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+# What a group's largest element may be scaled to. In int4 it gets the side of -8, whatever its sign.
+_TOPS = {"fp8": np.arange(448, 224, -16.0), "int4": -np.arange(7, 9, 0.25)}
+_WIDE = 4096  # inputs. Models this wide lose less to large groups, and GPUs multiply those faster.
 
 
 def abstract_weight(
@@ -66,7 +71,8 @@ def form_of(scheme: str, shape: tuple[int, ...]) -> QuantizedWeight:
         case "int4":
             if size_in % 2:
                 raise ValueError(f"int4 packs inputs in pairs, so it cannot hold a weight with {size_in}.")
-            return abstract_weight(shape, "int4", (1, 32 if size_in % 128 else 128), jnp.bfloat16)
+            group = 128 if size_in >= _WIDE and size_in % 128 == 0 else 32
+            return abstract_weight(shape, "int4", (1, group), jnp.bfloat16)
     raise ValueError(f"A scheme is one of {', '.join(SCHEMES)}, not {scheme!r}.")
 
 
@@ -76,8 +82,7 @@ def quantize(weight: jax.Array, scheme: str | QuantizedWeight) -> QuantizedWeigh
     An order or a static input scale is the fruit of calibration, so it is taken over from that weight.
     """
     form = form_of(scheme, weight.shape) if isinstance(scheme, str) else scheme
-    floats = jnp.asarray(weight, jnp.float32)
-    floats = floats.mT if floats.ndim == 3 else floats
+    floats = jnp.asarray(weight).mT if weight.ndim == 3 else jnp.asarray(weight)
     if form.order is not None:
         floats = jnp.take_along_axis(floats, form.order[..., None, :], axis=-1)
     scales, zero_points = _fit(_by_group(floats, form.group_shape), form)
@@ -105,15 +110,37 @@ def _fit(groups: jax.Array, form: QuantizedWeight) -> tuple[jax.Array, jax.Array
     """The scales as they are stored, and the zero points."""
     least, most = _RANGE[form.kind]
     low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
+    low, high = low.astype(jnp.float32), high.astype(jnp.float32)
     if form.zero_points is not None:
         scales = ((high - low) / (most - least)).astype(form.scales.dtype)
         return scales, jnp.clip(jnp.round(least - low / _nonzero(scales)), least, most)
-    if form.kind == "int4":  # the element of the largest size gets the -8, whatever its sign
-        return (jnp.where(high > -low, high, low) / least).astype(form.scales.dtype), None
-    scales = jnp.maximum(high, -low) / most
+    largest = jnp.maximum(high, -low)
     if form.scales.dtype == jnp.float8_e8m0fnu:
-        scales = jnp.ldexp(1.0, jnp.ceil(jnp.log2(jnp.maximum(scales, 2.0**-126))).astype(jnp.int32))
-    return scales.astype(form.scales.dtype), None
+        exponents = jnp.ceil(jnp.log2(jnp.maximum(largest / most, 2.0**-126))).astype(jnp.int32)
+        return jnp.ldexp(1.0, exponents).astype(form.scales.dtype), None
+    if form.kind == "int4":
+        return _best_scales(groups, jnp.where(high > -low, high, low), form), None
+    if form.kind == "fp8" and form.group_shape[0] == 1:  # in a larger group, all scales are as good
+        return _best_scales(groups, largest, form), None
+    return (largest / most).astype(form.scales.dtype), None
+
+
+def _best_scales(groups: jax.Array, largest: jax.Array, form: QuantizedWeight) -> jax.Array:
+    """Those of the least squared error. Each of `_TOPS` is a pass of its own, to bound the memory."""
+
+    def attempt(best: tuple[jax.Array, jax.Array], top: jax.Array) -> tuple[Any, None]:
+        scales = (largest / top).astype(form.scales.dtype)
+        scaled = groups * (1 / _nonzero(scales))[..., None]
+        if form.kind == "fp8":  # as the cast rounds all but the tiniest, and far faster on a CPU
+            nearest = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=3)
+        else:
+            nearest = jnp.clip(jnp.round(scaled), *_RANGE[form.kind])
+        errors = jnp.square(nearest - scaled).sum(axis=-1) * jnp.square(scales / _nonzero(largest))
+        is_worse = errors >= best[1]  # a NaN is not, so that it reaches the scale
+        return (jnp.where(is_worse, best[0], scales), jnp.where(is_worse, best[1], errors)), None
+
+    first = jnp.zeros_like(largest, form.scales.dtype), jnp.full_like(largest, jnp.inf)
+    return jnp.asarray(lax.scan(attempt, first, jnp.float32(_TOPS[form.kind]))[0][0])
 
 
 def _nonzero(scales: jax.Array) -> jax.Array:
