@@ -1,7 +1,7 @@
 """Which weights of a model are quantised, and how float ones become so."""
 
-import collections
 import functools
+import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pagejax.models.causal_lm import CausalLM, variables
+from pagejax.models.causal_lm import CausalLM, Params, flatten, variables
 from pagejax.models.decoder import Decoder
 from pagejax.models.loading.loader import Forms, Loader, Targets
 from pagejax.pallas_kernels.matmul.quantized.quantize import SCHEMES, form_like, form_of, quantize
@@ -73,9 +73,17 @@ def _is_multiplied(variable: Any) -> bool:
     return bool(metadata.get("quantizable")) or (len(axes) == 3 and axes[0] == "experts")
 
 
+def quantized_in(params: Params) -> Forms:
+    return {name: weight for name, weight in flatten(params).items() if isinstance(weight, QuantizedWeight)}
+
+
+def main_kind(forms: Forms) -> str:
+    return statistics.mode(form.kind for form in forms.values())
+
+
 def _check_method(stored: Forms, method: str | None, quantization: str | None) -> None:
     """vLLM's users name the checkpoint's own method, or one of its kernels for that."""
-    ((kind, _),) = collections.Counter(form.kind for form in stored.values()).most_common(1)
+    kind = main_kind(stored)
     asked = (quantization or kind).lower().removesuffix("_marlin").replace("_", "-")
     if asked not in (kind, method):
         raise ValueError(

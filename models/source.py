@@ -17,14 +17,14 @@ from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, varia
 from pagejax.models.config import Fields, ModelShape, read_json
 from pagejax.models.decoder import Decoder
 from pagejax.models.families.shared import Family
-from pagejax.models.loading import hub, orbax_files, safetensors_files, settings
+from pagejax.models.loading import hub, orbax_files, safetensors_files, saved_forms, settings
 from pagejax.models.loading.dummy import load_dummy
 from pagejax.models.loading.loader import Forms, Loader, Targets
 from pagejax.models.loading.quantized import checkpoint
 from pagejax.models.loading.quantized.config import MODELOPT_FILE, find_format, refuse_modelopt, side_files
 from pagejax.models.loading.quantized.format import Format
 from pagejax.models.loading.staging import restore_if_interrupted
-from pagejax.models.quantization import choose_forms, load_weights, quantizable_shapes
+from pagejax.models.quantization import choose_forms, forms_in, load_weights, quantizable_shapes
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout, target_on
 
@@ -56,6 +56,10 @@ class ModelSource:
     def with_context(self, length: int) -> "ModelSource":
         """See `CausalLM.with_context`."""
         return dataclasses.replace(self, _module=self._module.with_context(length))
+
+    def with_forms_of(self, weights: dict[str, Any]) -> "ModelSource":
+        """Takes a caller's quantised weights, by dotted name, for the checkpoint's."""
+        return dataclasses.replace(self, _quantized=forms_in(self._module, weights) or self._quantized)
 
     def bind(
         self, mesh: Mesh, dtype: DTypeLike, expert_parallel: bool = False, quantization: str | None = None
@@ -170,6 +174,8 @@ def open_model(
         loader, format = _open_safetensors(weights_folder, values, module, family, hub_id)
     dtype = dtype or (loader.dtype if loader else "float32")
     forms = loader.quantized if loader else {}
+    if is_orbax and (load_format == "dummy" or not weights):
+        forms = saved_forms.read_forms(weights_folder, weight_shapes(module))
     if format and family and isinstance(module, Decoder) and (load_format == "dummy" or not weights):
         shapes = quantizable_shapes(module)
         forms = checkpoint.planned_forms(format, shapes, family.tensor_names, module.config, dtype)

@@ -47,7 +47,8 @@ class StepForm:
         names = sorted(variables(self._module))
         self._parts = {name: (name,) if name in public else _parts_of(name) for name in names}
         self._targets = {name: tuple(public[part] for part in parts) for name, parts in self._parts.items()}
-        own = {name: _joined(targets) for name, targets in self._targets.items()}
+        with jax.set_mesh(None):  # the caller's may be active
+            own = {name: _joined(targets) for name, targets in self._targets.items()}
         self.copied = frozenset(name for name in public if name not in own or own[name] != public[name])
         self.abstract, self._structure = jax.tree.flatten(own)
 

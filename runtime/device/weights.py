@@ -30,6 +30,7 @@ class Weights:
         self._weights: StepWeights | None = None
         self._watched: list[jax.Array] = []  # all that a caller holds, and so could delete under the engine
         self._is_lent = False
+        self._input_scales: dict[str, jax.Array] = {}  # from calibration, which new floats do not bring
         if params is None:
             self.restore()
         else:
@@ -65,23 +66,40 @@ class Weights:
         if self._weights is None:
             if not self._are_the_models:
                 raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
-            self._weights = self._form.from_params(self._model.load_params(self._seed), consume=True)
+            params = self._model.load_params(self._seed)
+            self._input_scales = _input_scales(by_name(params))
+            self._weights = self._form.from_params(params, consume=True)
 
     def _adopt(self, params: Params, version: int) -> None:
         abstract = self._model.abstract_params
-        targets, given = _by_name(abstract), _checked(abstract, params)
+        targets, given = by_name(abstract), _checked(abstract, params)
         borrowed = [array for array, _ in _borrowed(targets, given, self._form)]
-        given |= {name: _quantized(given[name], targets[name]) for name in _to_quantize(targets, given)}
+        given |= {
+            name: self._quantized(name, given[name], targets[name]) for name in _to_quantize(targets, given)
+        }
         leaves, structure = jax.tree.flatten(targets)
         placed = jax.tree.unflatten(structure, _place(jax.tree.leaves(given), leaves))
-        weights = self._form.from_params(unflatten(placed))
+        weights, self._input_scales = self._form.from_params(unflatten(placed)), _input_scales(placed)
         self._are_the_models = self._is_lent = False
         self._weights, self._watched, self.version = weights, borrowed, version
+
+    def _quantized(self, name: str, floats: Any, target: QuantizedWeight) -> QuantizedWeight:
+        """Waits for each weight, so that only one is ever held cast or resharded."""
+        if target.input_scale is not None and name not in self._input_scales:
+            raise ValueError(
+                f"params {name} is a float, but this checkpoint's format needs a calibrated input scale for "
+                "it. Start without params and then call update_params, which keeps the checkpoint's scales."
+            )
+        (placed,) = _place([floats], [float_target(target)])
+        with jax.set_mesh(None):
+            weight = quantizer(target)(placed).replace(input_scale=self._input_scales.get(name))
+        jax.block_until_ready(weight)
+        return weight
 
 
 def bytes_to_place(abstract: Params, params: Params | None, form: StepForm) -> int:
     """The memory per device that the weights will take beyond what the caller's arrays already do."""
-    borrowed = [] if params is None else _borrowed(_by_name(abstract), _checked(abstract, params), form)
+    borrowed = [] if params is None else _borrowed(by_name(abstract), _checked(abstract, params), form)
     return sum(map(_shard_bytes, form.abstract)) - sum(_shard_bytes(target) for _, target in borrowed)
 
 
@@ -102,13 +120,11 @@ def _to_quantize(targets: dict[str, Any], given: dict[str, Any]) -> list[str]:
     return [name for name in targets if _is_quantized(targets[name]) and not _is_quantized(given[name])]
 
 
-def _quantized(floats: Any, target: QuantizedWeight) -> QuantizedWeight:
-    """Waits for each weight, so that only one is ever held cast or resharded."""
-    (placed,) = _place([floats], [float_target(target)])
+def _input_scales(weights: dict[str, Any]) -> dict[str, jax.Array]:
+    """Copies, which outlive sleep and a trainer's donation."""
+    scales = {name: weight.input_scale for name, weight in weights.items() if _is_quantized(weight)}
     with jax.set_mesh(None):
-        weight = quantizer(target)(placed)
-    jax.block_until_ready(weight)
-    return weight
+        return {name: jnp.copy(scale) for name, scale in scales.items() if scale is not None}
 
 
 def _is_quantized(weight: Any) -> bool:
@@ -134,7 +150,7 @@ def _equivalent(first: jax.sharding.Sharding, second: jax.sharding.Sharding, ndi
 
 def _checked(abstract: Params, params: Params) -> dict[str, Any]:
     """The weights of `params` by name. They must have the names and shapes of `abstract`."""
-    expected, given = _by_name(abstract), _by_name(params)
+    expected, given = by_name(abstract), by_name(params)
     for name, weight in given.items():
         for leaf in jax.tree.leaves(weight):
             is_array = isinstance(leaf, jax.Array | np.ndarray)
@@ -152,11 +168,6 @@ def _checked(abstract: Params, params: Params) -> dict[str, Any]:
 def _in_form(name: str, weight: Any, target: Any) -> Any:
     """A float can be quantised, but a quantised weight must be in the form that the step was compiled for."""
     if not _is_quantized(weight):
-        if _is_quantized(target) and target.input_scale is not None:
-            raise ValueError(
-                f"params {name} is a float, but this checkpoint has static activation scales, which only "
-                "calibration can renew. Open the unquantised model with the option quantization instead."
-            )
         return weight
     weight = weight.replace(dtype=target.dtype)
     forms = [jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), each) for each in (weight, target)]
@@ -169,7 +180,7 @@ def _in_form(name: str, weight: Any, target: Any) -> Any:
     return weight
 
 
-def _by_name(tree: Params) -> dict[str, Any]:
+def by_name(tree: Params) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_quantized)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pagejax.models import BoundModel, Params, open_model
+from pagejax.models.quantization import main_kind, quantized_in
 from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
@@ -15,7 +16,7 @@ from pagejax.runtime.device.setup import memory, sizing
 from pagejax.runtime.device.setup.cache_plan import CachePlan
 from pagejax.runtime.device.setup.mesh import make_mesh
 from pagejax.runtime.device.setup.target import Target, choose_target
-from pagejax.runtime.device.weights import bytes_to_place
+from pagejax.runtime.device.weights import by_name, bytes_to_place
 from pagejax.runtime.values.options import EngineOptions
 
 
@@ -57,9 +58,10 @@ class Blueprint:
         return TokenTables(self.target.on_each_rank(shape), self.target.on_each_rank(shape, jnp.float32))
 
     def summary(self) -> str:
-        target, pool = self.target, self.pool
+        target, pool, forms = self.target, self.pool, quantized_in(self.model.abstract_params)
+        dtype = target.dtype.name + (f" with {main_kind(forms)} weights" if forms else "")
         return (
-            f"{self.options.model}: {target.dtype.name} on {target.num_ranks} x {target.num_shards} "
+            f"{self.options.model}: {dtype} on {target.num_ranks} x {target.num_shards} "
             f"{target.platform}, {'interpreted ' * target.interpret}{target.backend} attention, "
             f"max_model_len {pool.max_model_len}, {pool.num_pages} pages of {self.cache.page_size} tokens "
             f"a rank ({pool.num_pages * self.cache.page_bytes / memory.GB:.2f} GB a device)"
@@ -85,6 +87,8 @@ def draw_up(
     source = open_model(
         options.model, load_format=options.load_format, weights=params is None, config=options.hf_config_path
     )
+    if params is not None:
+        source = source.with_forms_of(by_name(params))
     target = choose_target(options, make_mesh(options, devices), source.dtype)
     model = source.bind(target.mesh, target.dtype, options.enable_expert_parallel, options.quantization)
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
@@ -101,6 +105,7 @@ def draw_up(
         "other arrays": in_use,
         "weights": bytes_to_place(model.abstract_params, params, step_form),
         "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1]),
+        "a dequantised weight": memory.dequantized_bytes(module.params),
     }
     budget = memory.Budget(options, target.platform, limit, taken)
     pool = memory.size_pool(budget, target, cache, batch.max_num_seqs, wanted_len)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pagejax.models import ModelShape
+from pagejax.models import ModelShape, Params
+from pagejax.models.quantization import float_target, quantized_in
 from pagejax.runtime.device.setup.cache_plan import CachePlan
 from pagejax.runtime.device.setup.target import Target
 from pagejax.runtime.device.step_buffer import SCORE_ROWS, Bucket
@@ -89,6 +91,13 @@ def activation_bytes(options: EngineOptions, shape: ModelShape, largest: Bucket)
     layer = 4 * num_tokens * (3 * shape.activation_width + 8 * shape.hidden_size)
     logits = 4 * max(largest.num_rows, SCORE_ROWS) * shape.vocab_size
     return layer + 8 * logits  # the token tables, and the sampler's stages for two steps in flight
+
+
+def dequantized_bytes(abstract: Params) -> int:
+    """A product that no kernel serves holds its weight, or one expert's, as floats while it runs."""
+    floats = map(float_target, quantized_in(abstract).values())
+    sizes = (math.prod(w.sharding.shard_shape(w.shape)[-2:]) * w.dtype.itemsize for w in floats)
+    return int(max(sizes, default=0))
 
 
 def host_memory() -> int:

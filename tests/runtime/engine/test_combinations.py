@@ -10,6 +10,7 @@ import pytest
 
 from pagejax import SamplingParams, StructuredOutputsParams
 from tests.support.engines import drain, generate, prompt, small_llm
+from tests.support.quantized import dequantized
 
 ENGINE_CHOICES = {
     "data_parallel_size": [1, 2],
@@ -18,6 +19,7 @@ ENGINE_CHOICES = {
     "overlap_steps": [False, True],
     "host_cache_gb": [0, 0.001],
     "fuse_weights": [False, True],
+    "quantization": ["fp8", "int8", "int4", None],
 }
 PATTERN = "[x-z#]{3,8}!"
 
@@ -50,6 +52,8 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed):
     rng = random.Random(seed)
     options = {name: rng.choice(values) if seed else values[-1] for name, values in ENGINE_CHOICES.items()}
     engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
+    if options["quantization"]:
+        llm = small_llm(folder, num_pages=128, params=dequantized(engine.params))
     requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
     finished = {}
     for index, (token_ids, params) in enumerate(requests):
