@@ -83,11 +83,21 @@ def quantized(
     kind: str,
     group_rows: int,
     group_words: int,
+    is_16_bit: bool,  # the model's dtype, so that 16 bits of an input will do
 ) -> jax.Array:
     """[tokens, in] times the arrays of a QuantizedWeight gives float32 [tokens, out]."""
-    shape = len(x), values.shape[-2]
-    groups = {"group_rows": np.int64(group_rows), "group_words": np.int64(group_words)}
-    return _call("pagejax_quantized", shape, x, values, scales, *optional, kind=kind, **groups)
+    return _call(
+        "pagejax_quantized",
+        (len(x), values.shape[-2]),
+        x,
+        values,
+        scales,
+        *optional,
+        kind=kind,
+        group_rows=np.int64(group_rows),
+        group_words=np.int64(group_words),
+        is_16_bit=np.bool_(is_16_bit),
+    )
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: jax.Array, **attributes: object) -> jax.Array:

@@ -3,6 +3,7 @@
 // Values are read as 32-bit words, a word to a lane. A lane then holds a few neighbouring columns of one row,
 // which share a scale. `Element(words, i)` is the value of the i-th. A `Reader` takes fewer instructions: it
 // gives `(value + Offset(i)) * Gain(i)`, and the caller makes up for that in the inputs, once for all rows.
+// `Pair(words, i)` is elements i and i + kPerWord / 2 as int16, in units of kPairUnit.
 #pragma once
 
 #include <cmath>
@@ -12,12 +13,19 @@
 
 namespace quantized {
 
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Floats))));
+
 INLINE Floats ToFloats(Bits integers) { return __builtin_convertvector((Ints)integers, Floats); }
 
 // Element i of each word, moved to the top of it.
 template <int kBits>
 INLINE Ints AtTop(Bits words, int i) {
   return (Ints)(words << (32 - kBits * (i + 1)));
+}
+
+template <int kBits>
+INLINE Floats SignedPair(Bits words, int i) {
+  return (Floats)((Shorts)(words << (16 - kBits * (i + 1))) >> (16 - kBits));
 }
 
 // Never by way of a subnormal float32, which XLA's threads take for zero.
@@ -46,6 +54,8 @@ struct Int8 {
   static constexpr int kPerWord = 4;
   static constexpr bool kIsInteger = true;
   static INLINE Floats Element(Bits words, int i) { return ToFloats((Bits)(AtTop<8>(words, i) >> 24)); }
+  static constexpr float kPairUnit = 1;
+  static INLINE Floats Pair(Bits words, int i) { return SignedPair<8>(words, i); }
 
   // Moves an element to the top of its word, with zeros below.
   struct ShuffleReader : PlainReader<Int8> {
@@ -61,6 +71,8 @@ struct Int4 {
   static constexpr int kPerWord = 8;
   static constexpr bool kIsInteger = true;
   static INLINE Floats Element(Bits words, int i) { return ToFloats((Bits)(AtTop<4>(words, i) >> 28)); }
+  static constexpr float kPairUnit = 1;
+  static INLINE Floats Pair(Bits words, int i) { return SignedPair<4>(words, i); }
 
   // With its sign bit flipped, an element is unsigned, and a mask alone takes it out. The last keeps its sign.
   struct Reader : PlainReader<Int4> {
@@ -79,6 +91,11 @@ struct Fp4 {
     // Where a vector holds all sixteen values, looking one up is a single instruction.
     if constexpr (kLanes == 16) return Pick(SmallFloat<2, 1>((Bits)LaneNumbers(), 0), (Ints)(words >> 4 * i));
     return SmallFloat<2, 1>(words, i);
+  }
+  static constexpr float kPairUnit = 0.5;
+  static INLINE Floats Pair(Bits words, int i) {
+    const Bits table = EachBlock({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
+    return SignedPair<8>(PickBytes(table, words >> i % 2 * 4 & 0x0f0f0f0f), i / 2);
   }
 
   // Looks each nibble up as a byte.

@@ -19,14 +19,20 @@ Converter ConverterOf(ffi::DataType dtype) {
 template <typename Tasks>
 void RunTasks(ffi::ThreadPool& pool, Product product) {
   const Tasks tasks(std::move(product));
-  const int64_t work = tasks.num_tokens() * tasks.weight.num_rows * tasks.weight.row_words * 4;
-  ParallelFor(pool, tasks.num_tasks(), work / kWorkPerThread, tasks);
+  const int64_t row_bytes = tasks.weight.row_words * 4, count = tasks.num_to_prepare();
+  ParallelFor(pool, count, count * row_bytes * 8 / kWorkPerThread, [&](int64_t token) { tasks.Prepare(token); });
+  ParallelFor(pool, tasks.num_tasks(), tasks.num_tokens() * tasks.weight.num_rows * row_bytes / kWorkPerThread, tasks);
+}
+
+template <typename Format>
+auto Runner(bool is_16_bit) {
+  return is_16_bit ? RunTasks<FloatProduct<Format, PairProducts::kExists>> : RunTasks<FloatProduct<Format>>;
 }
 
 // `optional` has int8 zero points, int32 group sizes, both or neither.
 ffi::Error QuantizedCall(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer scales,
                          ffi::RemainingArgs optional, ffi::Result<ffi::Buffer<ffi::F32>> out,
-                         std::string_view kind, int64_t group_rows, int64_t group_words) {
+                         std::string_view kind, int64_t group_rows, int64_t group_words, bool is_16_bit) {
   const auto shape = values.dimensions();
   Weight weight{static_cast<const float*>(values.untyped_data()), scales.untyped_data()};
   weight.convert_scales = ConverterOf(scales.element_type());
@@ -48,10 +54,10 @@ ffi::Error QuantizedCall(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer 
   std::fill(product.out + product.num_tokens() * weight.num_rows, product.out + out->element_count(), 0.f);
 
   const auto run = x.element_type() == ffi::S8 ? RunTasks<IntegerProduct>
-                   : kind == "int8"            ? RunTasks<FloatProduct<Int8>>
-                   : kind == "int4"            ? RunTasks<FloatProduct<Int4>>
+                   : kind == "int8"            ? Runner<Int8>(is_16_bit)
+                   : kind == "int4"            ? Runner<Int4>(is_16_bit)
                    : kind == "fp8"             ? RunTasks<FloatProduct<Fp8>>
-                                               : RunTasks<FloatProduct<Fp4>>;
+                                               : Runner<Fp4>(is_16_bit);
   run(pool, std::move(product));
   return ffi::Error::Success();
 }
@@ -68,4 +74,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_quantized, QuantizedCall,
                                   .Ret<ffi::Buffer<ffi::F32>>()
                                   .Attr<std::string_view>("kind")
                                   .Attr<int64_t>("group_rows")
-                                  .Attr<int64_t>("group_words"));
+                                  .Attr<int64_t>("group_words")
+                                  .Attr<bool>("is_16_bit"));

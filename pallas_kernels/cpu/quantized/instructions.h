@@ -25,14 +25,13 @@ constexpr bool kPicksBytes = true;
 INLINE Bits PickBytes(Bits table, Bits indices) { return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices); }
 #else
 constexpr bool kPicksBytes = false;
-Bits PickBytes(Bits table, Bits indices);
+inline Bits PickBytes(Bits, Bits) { __builtin_trap(); }
 #endif
 
-INLINE Bits EachBlock(const std::array<uint8_t, 16>& bytes) {
-  Bits words;
+INLINE Bits EachBlock(const std::array<int8_t, 16>& bytes) {
+  Bits words = {};
   UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
-    const int first = lane % kBlockLanes * 4;
-    words[lane] = bytes[first] | bytes[first + 1] << 8 | bytes[first + 2] << 16 | bytes[first + 3] << 24;
+    UNROLLED for (int i = 0; i < 4; ++i) words[lane] |= (bytes[lane % kBlockLanes * 4 + i] & 0xffu) << 8 * i;
   }
   return words;
 }
@@ -47,6 +46,51 @@ INLINE Floats PickNearby(const float* table, Ints indices) {
 constexpr int kNearby = kLanes;
 INLINE Floats PickNearby(const float* table, Ints indices) { return Pick(Load(table), indices); }
 #endif
+
+// Ways to multiply and add. In each a lane has 32 bits, and is a float in name.
+struct FloatProducts {
+  static INLINE Floats Add(Floats sums, Floats weights, Floats input) { return sums + weights * input; }
+};
+
+// Two int16 columns at once.
+struct PairProducts {
+#if defined(__AVX512BW__)
+  static constexpr bool kExists = true;
+  static INLINE Bits Multiply(Floats a, Floats b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr bool kExists = true;
+  static INLINE Bits Multiply(Floats a, Floats b) { return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#else
+  static constexpr bool kExists = false;
+  static Bits Multiply(Floats, Floats) { __builtin_trap(); }
+#endif
+  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
+    return (Floats)((Bits)sums + Multiply(weights, input));
+  }
+};
+
+// Four int8 columns at once. x86 wants one side unsigned, so there the weights are raised by kOffset.
+struct Int8Products {
+#if defined(__AVX512VNNI__)
+  static constexpr int kExists = true, kOffset = 128;
+  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
+    return (Floats)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)input);
+  }
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+  static constexpr int kExists = true, kOffset = 128;
+  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
+    return (Floats)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)input);
+  }
+#elif defined(__ARM_FEATURE_DOTPROD)
+  static constexpr int kExists = true, kOffset = 0;
+  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
+    return (Floats)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)input);
+  }
+#else
+  static constexpr int kExists = false, kOffset = 0;
+  static Floats Add(Floats, Floats, Floats) { __builtin_trap(); }
+#endif
+};
 
 // XLA's threads take a subnormal float for zero. This says whether one does, and sets it anew.
 #if defined(__SSE2__)
@@ -66,7 +110,7 @@ inline bool SetZeroesSubnormals(bool zeroes) {
 }
 #else
 constexpr bool kCanKeepSubnormals = false;
-bool SetZeroesSubnormals(bool zeroes);
+inline bool SetZeroesSubnormals(bool) { __builtin_trap(); }
 #endif
 
 }  // namespace quantized

@@ -2,44 +2,11 @@
 // decoded once into the first-level cache, a row to a lane, and all tokens pass it.
 #pragma once
 
-#if defined(__x86_64__) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__) && !defined(__AVX512F__))
-#include <immintrin.h>
-#elif defined(__ARM_FEATURE_DOTPROD)
-#include <arm_neon.h>
-#endif
-
 #include "formats.h"
+#include "pairs.h"
 #include "weight.h"
 
 namespace quantized {
-
-// What a panel holds and how it is multiplied. Either way a lane has 32 bits, and is a float in name.
-struct FloatProducts {
-  static INLINE Floats Add(Floats sums, Floats weights, Floats input) { return sums + weights * input; }
-};
-
-// Four int8 columns at once. x86 wants one side unsigned, so there the weights are raised by kOffset.
-struct Int8Products {
-#if defined(__AVX512VNNI__)
-  static constexpr int kExists = true, kOffset = 128;
-  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
-    return (Floats)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)input);
-  }
-#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
-  static constexpr int kExists = true, kOffset = 128;
-  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
-    return (Floats)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)input);
-  }
-#elif defined(__ARM_FEATURE_DOTPROD)
-  static constexpr int kExists = true, kOffset = 0;
-  static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
-    return (Floats)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)input);
-  }
-#else
-  static constexpr int kExists = false, kOffset = 0;
-  static Floats Add(Floats sums, Floats weights, Floats input);
-#endif
-};
 
 // One task: kTaskRows rows, times the tokens of a run.
 class Panels {
@@ -54,37 +21,52 @@ class Panels {
   template <typename Format>
   void Multiply(const float* x, float* out) {
     constexpr int kPerWord = Format::kPerWord;
-    Sweep<FloatProducts, kPerWord>(x, [&](const Floats* words, int64_t first, int count, int vector, Floats* to) {
-      for (int64_t word = first, group = first / weight_.group_words; word < first + count; ++group) {
-        const int64_t end = std::min(first + count, (group + 1) * weight_.group_words);
-        const Floats scales = Column(vector, group);
-        const Floats zero_points = weight_.zero_points ? Column(vector, group + factors_.to_zero_points) : Floats{};
-        for (; word < end; ++word, ++words, to += kPerWord * kVectors) {
-          if (weight_.zero_points) {
-            UNROLLED for (int i = 0; i < kPerWord; ++i) {
-              to[i * kVectors] = (Format::Element((Bits)*words, i) - zero_points) * scales;
-            }
-          } else {
-            UNROLLED for (int i = 0; i < kPerWord; ++i) to[i * kVectors] = Format::Element((Bits)*words, i) * scales;
-          }
-        }
+    auto fill = [&](Bits words, Floats scales, Floats zero_points, Floats* to) {
+      if (Format::kIsInteger && weight_.zero_points) {
+        UNROLLED for (int i = 0; i < kPerWord; ++i) to[i * kVectors] = (Format::Element(words, i) - zero_points) * scales;
+      } else {
+        UNROLLED for (int i = 0; i < kPerWord; ++i) to[i * kVectors] = Format::Element(words, i) * scales;
       }
-    });
+    };
+    auto add = [](Floats total, Floats sums, int64_t, int64_t, int) { return total + sums; };
+    Sweep<FloatProducts, kPerWord>({x, weight_.row_words * kPerWord, kLines}, fill, add);
+    Write(out);
+  }
+
+  template <typename Format>
+  void Multiply(const PairedInputs<Format::kPerWord>& x, float* out) {
+    constexpr int kPerWord = Format::kPerWord / 2;
+    auto fill = [&](Bits words, Floats, Floats zero_points, Floats* to) {
+      const auto offsets = (Shorts)ToPair(zero_points, zero_points, Splat(1));
+      UNROLLED for (int i = 0; i < kPerWord; ++i) to[i * kVectors] = (Floats)((Shorts)Format::Pair(words, i) - offsets);
+    };
+    const std::unique_ptr<Floats[]> scales(new Floats[x.num_spans * kVectors]);
+    for (int32_t span = 0, group = 0; span < x.num_spans; ++span) {
+      group += span * x.span_words >= (group + 1) * weight_.group_words;
+      UNROLLED for (int v = 0; v < kVectors; ++v) scales[span * kVectors + v] = Column(v, group) * Format::kPairUnit;
+    }
+    const float* units = &x.units[run_.first_token * x.num_spans];
+    auto add = [units, num_spans = x.num_spans, scales = scales.get()](Floats total, Floats sums, int64_t token,
+                                                                       int64_t span, int vector) {
+      return total + ToFloats((Bits)sums) * units[token * num_spans + span] * scales[span * kVectors + vector];
+    };
+    Sweep<PairProducts, kPerWord>({x.pairs.get(), x.stride, x.span_words * kPerWord}, fill, add);
     Write(out);
   }
 
   // Of int8 weights with one scale to a row, and int8 inputs with the sum of each token's.
   void MultiplyIntegers(const float* x, const int32_t* input_sums, float* out) {
     if constexpr (Int8Products::kExists) {
-      Sweep<Int8Products, 1>(x, [](const Floats* words, int64_t, int count, int, Floats* to) {
-        for (int i = 0; i < count; ++i) to[i * kVectors] = (Floats)((Bits)words[i] ^ Int8Products::kOffset * 0x01010101u);
-      });
+      auto fill = [](Bits words, Floats, Floats, Floats* to) {
+        *to = (Floats)(words ^ Int8Products::kOffset * 0x01010101u);
+      };
+      auto add = [](Floats total, Floats sums, int64_t, int64_t, int) { return (Floats)((Bits)total + (Bits)sums); };
+      Sweep<Int8Products, 1>({x, weight_.row_words, kLines}, fill, add);
       for (int vector = 0; vector < kVectors; ++vector) {
         const Floats scales = Column(vector, 0);
         for (int64_t token = 0; token < run_.num_tokens; ++token) {
           const uint32_t excess = Int8Products::kOffset * static_cast<uint32_t>(input_sums[run_.first_token + token]);
-          Floats& sums = sums_[token][vector];
-          sums = __builtin_convertvector((Ints)((Bits)sums - excess), Floats) * scales;
+          sums_[token][vector] = ToFloats((Bits)sums_[token][vector] - excess) * scales;
         }
       }
       Write(out);
@@ -92,27 +74,45 @@ class Panels {
   }
 
  private:
-  static constexpr int kVectors = kTaskRows / kLanes, kTileTokens = kRegisters / 4;  // a tile fills the registers
-  static constexpr int kDepth = 128;
+  static constexpr int kVectors = kTaskRows / kLanes, kLines = 128;
+  template <typename Products>  // a tile fills the registers, but for one that a pair's product passes through
+  static constexpr int kTileTokens = kRegisters / 4 - std::is_same_v<Products, PairProducts>;
 
-  // `fill(words, first, count, vector, to)` turns some words of each of a vector's rows into kPerWord lines each.
-  template <typename Products, int kPerWord, typename Fill>
-  INLINE void Sweep(const float* x, const Fill& fill) {
-    const int64_t row_words = weight_.row_words, depth = row_words * kPerWord;
+  // Each token has a word for each line. Its sums leave the registers after every span of lines.
+  struct Inputs {
+    const float* words;
+    int64_t stride, span;
+  };
+
+  // `fill(words, scales, zero_points, to)` turns a word of each of a vector's rows into kPerWord lines.
+  // `add(total, sums, token, span, vector)` is the total after a span.
+  template <typename Products, int kPerWord, typename Fill, typename Add>
+  INLINE void Sweep(Inputs x, const Fill& fill, const Add& add) {
+    const int64_t row_words = weight_.row_words, num_passes = CeilDiv(run_.num_tokens, kTileTokens<Products>);
     // The next task's rows are prefetched evenly over all passes, so that memory and arithmetic work at once.
     Prefetcher ahead{reinterpret_cast<uintptr_t>(weight_.Row(run_.expert, first_row_)) + kTaskRows * row_words * 4,
-                     static_cast<uintptr_t>(CeilDiv(kTaskRows * 4, kPerWord * CeilDiv(run_.num_tokens, kTileTokens)))};
+                     static_cast<uintptr_t>(CeilDiv(kTaskRows * 4, kPerWord * num_passes))};
     std::memset(sums_, 0, run_.num_tokens * sizeof sums_[0]);
-    for (int64_t start = 0; start < row_words; start += kDepth / kPerWord) {
-      const int64_t end = std::min<int64_t>(start + kDepth / kPerWord, row_words);
-      for (int vector = 0; vector < kVectors; ++vector) {
-        for (int64_t word = start; word < end; word += kLanes) {
-          Floats words[kLanes];
-          ReadTransposed(first_row_ + vector * kLanes, word, words);
-          fill(words, word, std::min<int64_t>(kLanes, end - word), vector, &panel_[(word - start) * kPerWord][vector]);
-        }
+    x.words += run_.first_token * x.stride;
+    for (int64_t start = 0; start < row_words; start += kLines / kPerWord, x.words += kLines) {
+      const int64_t end = std::min<int64_t>(start + kLines / kPerWord, row_words);
+      for (int vector = 0; vector < kVectors; ++vector) FillPanel<kPerWord>(vector, start, end, fill);
+      Pass<Products>(x, start * kPerWord / x.span, (end - start) * kPerWord, add, ahead);
+    }
+  }
+
+  template <int kPerWord, typename Fill>
+  INLINE void FillPanel(int vector, int64_t start, int64_t end, const Fill& fill) {
+    Floats words[kLines / kPerWord + kLanes];
+    for (int64_t word = start; word < end; word += kLanes) {
+      ReadTransposed(first_row_ + vector * kLanes, word, words + (word - start));
+    }
+    for (int64_t word = start, group = start / weight_.group_words; word < end; ++group) {
+      const Floats scales = Column(vector, group);
+      const Floats zero_points = weight_.zero_points ? Column(vector, group + factors_.to_zero_points) : Floats{};
+      for (const int64_t group_end = std::min(end, (group + 1) * weight_.group_words); word < group_end; ++word) {
+        fill((Bits)words[word - start], scales, zero_points, &panel_[(word - start) * kPerWord][vector]);
       }
-      Pass<Products>(x + run_.first_token * depth + start * kPerWord, depth, (end - start) * kPerWord, ahead);
     }
   }
 
@@ -136,35 +136,40 @@ class Panels {
     return column;
   }
 
-  template <typename Products>
-  __attribute__((noinline)) void Pass(const float* x, int64_t depth, int64_t count, Prefetcher& ahead) {
-    for (int64_t token = 0; token < run_.num_tokens; token += kTileTokens) {
-      Tile<Products, kTileTokens>(token, x + token * depth, depth, count, ahead);
+  template <typename Products, typename Add>
+  __attribute__((noinline)) void Pass(Inputs x, int64_t first_span, int64_t count, Add add, Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    for (int64_t token = 0; token < run_.num_tokens; token += kTileTokens<Products>) {
+      Tile<Products, kTileTokens<Products>>(token, x, first_span, count, add, ahead);
+    }
+    shared = ahead;
+  }
+
+  template <typename Products, int kTokens, typename Add>
+  INLINE void Tile(int64_t token, const Inputs& x, int64_t span, int64_t count, const Add& add, Prefetcher& ahead) {
+    if constexpr (kTokens > 1) {
+      if (run_.num_tokens - token < kTokens) return Tile<Products, kTokens - 1>(token, x, span, count, add, ahead);
+    }
+    const float* inputs = x.words + token * x.stride;
+    for (int64_t line = 0; line < count; ++span) {
+      Floats sums[kTokens][kVectors] = {};
+      for (const int64_t end = std::min(line + x.span, count); line < end; ++line) {
+        ahead.Advance();
+        AddLine<Products, kTokens>(panel_[line], inputs + line, x.stride, sums);
+      }
+      UNROLLED for (int t = 0; t < kTokens; ++t) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) sums_[token + t][v] = add(sums_[token + t][v], sums[t][v], token + t, span, v);
+      }
     }
   }
 
   template <typename Products, int kTokens>
-  INLINE void Tile(int64_t token, const float* x, int64_t depth, int64_t count, Prefetcher& shared) {
-    if constexpr (kTokens > 1) {
-      if (run_.num_tokens - token < kTokens) return Tile<Products, kTokens - 1>(token, x, depth, count, shared);
-    }
-    Prefetcher ahead = shared;
-    Floats sums[kTokens * kVectors] = {};
-    for (int64_t i = 0; i < count; ++i) {
-      ahead.Advance();
-      Floats weights[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = InRegister(panel_[i][v]);
-      UNROLLED for (int t = 0; t < kTokens; ++t) {
-        const Floats input = InRegister(SplatBits(x + t * depth + i));
-        UNROLLED for (int v = 0; v < kVectors; ++v) {
-          sums[t * kVectors + v] = Products::Add(sums[t * kVectors + v], weights[v], input);
-        }
-      }
-    }
-    shared = ahead;
-    UNROLLED for (int i = 0; i < kTokens * kVectors; ++i) {
-      Floats& total = sums_[token + i / kVectors][i % kVectors];
-      total = std::is_same_v<Products, FloatProducts> ? total + sums[i] : (Floats)((Bits)total + (Bits)sums[i]);
+  static INLINE void AddLine(const Floats* line, const float* inputs, int64_t stride, Floats (*sums)[kVectors]) {
+    Floats weights[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = InRegister(line[v]);
+    UNROLLED for (int t = 0; t < kTokens; ++t) {
+      const Floats input = InRegister(SplatBits(inputs + t * stride));
+      UNROLLED for (int v = 0; v < kVectors; ++v) sums[t][v] = InRegister(Products::Add(sums[t][v], weights[v], input));
     }
   }
 
@@ -191,7 +196,7 @@ class Panels {
   const int64_t first_row_;
   Factors factors_;
   const float* scales_[kTaskRows];
-  Floats panel_[kDepth][kVectors], sums_[kMaxTokens][kVectors];
+  Floats panel_[kLines][kVectors], sums_[kMaxTokens][kVectors];
 };
 
 }  // namespace quantized

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 
 #include "panels.h"
 #include "streams.h"
@@ -31,37 +32,51 @@ struct Product {
   int64_t num_tokens() const { return runs.empty() ? 0 : runs.back().first_token + runs.back().num_tokens; }
 };
 
-template <typename Format>
+// Each product first calls Prepare for `num_to_prepare()` tokens, and then runs its tasks.
+template <typename Format, bool kInPairs = false>
 class FloatProduct : public Product {
  public:
-  explicit FloatProduct(Product product) : Product(std::move(product)), streams_(weight, runs, x) {}
+  explicit FloatProduct(Product product) : Product(std::move(product)), streams_(weight, runs, x) {
+    if (kInPairs && !streams_.ServesAll() && Paired::SpanWords(weight)) paired_.emplace(weight, num_tokens());
+  }
+
+  int64_t num_to_prepare() const { return paired_ ? num_tokens() : 0; }
+  void Prepare(int64_t token) const { paired_->Set(token, x + token * weight.row_words * Format::kPerWord); }
 
   void operator()(int64_t task) const {
     const int64_t run = task / tasks_per_run();
     task %= tasks_per_run();
     if (streams_.Serves(run)) return streams_.Multiply(runs[run], run, task, out);
-    Panels(weight, runs[run], task).template Multiply<Format>(x, out);
+    Panels panels(weight, runs[run], task);
+    if constexpr (kInPairs) {
+      if (paired_) return panels.Multiply<Format>(*paired_, out);
+    }
+    panels.Multiply<Format>(x, out);
   }
 
  private:
-  const Streams<Format> streams_;
+  using Paired = PairedInputs<Format::kPerWord>;
+  const Streams<Format, kInPairs> streams_;
+  std::optional<Paired> paired_;
 };
 
 class IntegerProduct : public Product {
  public:
-  explicit IntegerProduct(Product product) : Product(std::move(product)), input_sums_(num_tokens()) {
-    const int64_t depth = weight.row_words * Int8::kPerWord;
-    const auto* inputs = reinterpret_cast<const int8_t*>(x);
-    for (int32_t& sum : input_sums_) sum = std::accumulate(inputs, inputs + depth, 0), inputs += depth;
+  explicit IntegerProduct(Product product) : Product(std::move(product)), input_sums_(new int32_t[num_tokens()]) {}
+
+  int64_t num_to_prepare() const { return num_tokens(); }
+  void Prepare(int64_t token) const {
+    const auto* inputs = reinterpret_cast<const int8_t*>(x + token * weight.row_words);
+    input_sums_[token] = std::accumulate(inputs, inputs + weight.row_words * Int8::kPerWord, 0);
   }
 
   void operator()(int64_t task) const {
     Panels(weight, runs[task / tasks_per_run()], task % tasks_per_run())
-        .MultiplyIntegers(x, input_sums_.data(), out);
+        .MultiplyIntegers(x, input_sums_.get(), out);
   }
 
  private:
-  std::vector<int32_t> input_sums_;
+  const std::unique_ptr<int32_t[]> input_sums_;
 };
 
 }  // namespace quantized

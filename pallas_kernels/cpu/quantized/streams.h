@@ -5,11 +5,12 @@
 #include <memory>
 
 #include "formats.h"
+#include "pairs.h"
 #include "weight.h"
 
 namespace quantized {
 
-template <typename Format>
+template <typename Format, bool kInPairs>
 class Streams {
  public:
   Streams(const Weight& weight, const std::vector<Run>& runs, const float* x)
@@ -28,6 +29,7 @@ class Streams {
   }
 
   bool Serves(int64_t run_index) const { return inputs_ && inputs_of_run_[run_index]; }
+  bool ServesAll() const { return inputs_ && !std::count(inputs_of_run_.begin(), inputs_of_run_.end(), nullptr); }
 
   // A task takes a few rows from each band, and the next task goes on from there. A core gets a third more out
   // of memory from four such streams than from one.
@@ -46,7 +48,7 @@ class Streams {
   }
 
  private:
-  using Reader = typename Format::Reader;
+  using Reader = std::conditional_t<kInPairs, PlainReader<Format>, typename Format::Reader>;
   static constexpr int kMaxTokens = 4, kPerWord = Format::kPerWord;
   static constexpr int kBands = 4, kRowsPerBand = kTaskRows / kBands;
   static constexpr int kBytesAhead = 512;
@@ -59,8 +61,9 @@ class Streams {
     int64_t first_word, first_group;
   };
   struct Inputs {
-    Floats columns[kPerWord];  // over their gains
-    Floats start, sum;         // what cancels the offsets, and what a zero point multiplies
+    Floats columns[kInPairs ? kPerWord / 2 : kPerWord];  // as pairs, or else over their gains
+    Floats unit, start;                                  // of the pairs; what cancels the offsets
+    Floats sum;                                          // what a zero point multiplies
   };
   struct Rows {
     int64_t expert, first, per_band, to_zero_points;
@@ -92,15 +95,24 @@ class Streams {
     for (int32_t c = 0; c < num_chunks_; ++c) {
       const int32_t first_word = chunks_[c].first_word;
       Floats columns[kPerWord], start = {}, sum = {};
+      Ints size = {};
       UNROLLED for (int i = 0; i < kPerWord; ++i) columns[i] = Load(x + first_word * kPerWord + i * kLanes);
       Transpose<kPerWord>(columns, columns);
       UNROLLED for (int i = 0; i < kPerWord; ++i) {
-        const Floats column = LaneNumbers() + first_word >= c * kLanes ? columns[i] : Floats{};
-        to[c].columns[i] = column * (1 / Reader::Gain(i));
-        start -= column * Reader::Offset(i);
-        sum += column;
+        sum += columns[i] = LaneNumbers() + first_word >= c * kLanes ? columns[i] : Floats{};
+        start -= columns[i] * Reader::Offset(i);
+        size = LargerSize(size, columns[i]);
       }
-      to[c].start = start, to[c].sum = sum;
+      to[c].sum = sum;
+      if constexpr (kInPairs) {
+        to[c].unit = UnitFor(size) * Format::kPairUnit;
+        UNROLLED for (int i = 0; i < kPerWord / 2; ++i) {
+          to[c].columns[i] = ToPair(columns[i], columns[i + kPerWord / 2], 1 / UnitFor(size));
+        }
+      } else {
+        to[c].start = start;
+        UNROLLED for (int i = 0; i < kPerWord; ++i) to[c].columns[i] = columns[i] * (1 / Reader::Gain(i));
+      }
     }
   }
 
@@ -153,6 +165,19 @@ class Streams {
         parts[t][band] = kHasOffsets && t < kTokens ? inputs[t * num_chunks_].start : -Floats{};
       }
     }
+    if constexpr (kInPairs) {
+      UNROLLED for (int band = 0; band < kBands; ++band) {
+        UNROLLED for (int t = 0; t < kTokens; ++t) {
+          const Inputs& own = inputs[t * num_chunks_];
+          Floats sums = {};
+          UNROLLED for (int i = 0; i < kPerWord / 2; ++i) {
+            sums = PairProducts::Add(sums, Format::Pair(readers[band].words, i), own.columns[i]);
+          }
+          parts[t][band] += ToFloats((Bits)sums) * own.unit;
+        }
+      }
+      return;
+    }
     UNROLLED for (int i = 0; i < kPerWord; ++i) {
       Floats columns[kTokens];
       UNROLLED for (int t = 0; t < kTokens; ++t) columns[t] = InRegister(inputs[t * num_chunks_].columns[i]);
@@ -172,7 +197,7 @@ class Streams {
     UNROLLED for (int band = 0; band < kBands; ++band) {
       const float* own = scales[band] + chunk.first_group;
       UNROLLED for (int t = 0; t < kTokens; ++t) {
-        Floats part = kTokens == 1 ? parts[0][band] + parts[1][band] : parts[t][band];
+        Floats part = kTokens == 1 && !kInPairs ? parts[0][band] + parts[1][band] : parts[t][band];
         if constexpr (kScaling == kWithZeroPoints) {
           part -= PickNearby(own + rows.to_zero_points, chunk.groups) * inputs[t * num_chunks_].sum;
         }

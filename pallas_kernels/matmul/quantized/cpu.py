@@ -39,7 +39,11 @@ def multiply(x: jax.Array, weight: QuantizedWeight, group_sizes: jax.Array | Non
     optional += [] if group_sizes is None else [group_sizes.astype(jnp.int32)]
     group_rows, group_depth = map(min, weight.group_shape, weight.stored_shape[-2:])
     call = functools.partial(
-        calls.quantized, kind=weight.kind, group_rows=group_rows, group_words=group_depth // _per_word(weight)
+        calls.quantized,
+        kind=weight.kind,
+        group_rows=group_rows,
+        group_words=group_depth // _per_word(weight),
+        is_16_bit=x.dtype != jnp.float32,
     )
     floats = x.astype(jnp.float32)
     if not _multiplies_integers(weight):

@@ -23,10 +23,13 @@ FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3,
 FORMS = {
     "int8-channel": ("int8", (1, 10**6), jnp.float32, False),
     "int8-group-zeros": ("int8", (1, 20), jnp.float16, True),
+    "int8-wide-group-zeros": ("int8", (1, 64), jnp.float32, True),
     "fp8-tensor": ("fp8", (10**6, 10**6), jnp.bfloat16, False),
     "fp8-block": ("fp8", (32, 128), jnp.float32, False),
     "int4-group": ("int4", (1, 32), jnp.bfloat16, False),
     "int4-block-zeros": ("int4", (3, 24), jnp.float16, True),
+    "int4-wide-group-zeros": ("int4", (1, 128), jnp.float16, True),
+    "int4-word": ("int4", (1, 8), jnp.float32, False),
     "mxfp4": ("fp4", (1, 32), E8M0, False),
 }
 
@@ -66,20 +69,24 @@ def inputs(*shape):
 
 
 def assert_is_product(out, x, floats):
-    x = np.asarray(x, np.float64)
+    """To float32's precision. A 16-bit input may be off by 2**-15 of the largest among its 128 columns."""
+    is_16_bit, x = x.dtype.itemsize == 2, np.asarray(x, np.float64)
+    largest = np.maximum.reduceat(abs(x), np.arange(0, x.shape[1], 128), axis=1).repeat(128, axis=1)
+    slack = 2e-6 * abs(x) + is_16_bit * 2**-15 * largest[:, : x.shape[1]]
     # With a zero point, an element's two terms may be rounded apart, so its own size bounds nothing.
-    bound = abs(x) @ (abs(floats) + abs(floats).mean(axis=1, keepdims=True)).T
-    np.testing.assert_array_less(abs(np.asarray(out, np.float64) - x @ floats.T), 2e-6 * bound + 1e-30)
+    bound = slack @ (abs(floats) + abs(floats).mean(axis=1, keepdims=True)).T
+    np.testing.assert_array_less(abs(np.asarray(out, np.float64) - x @ floats.T), bound + 1e-30)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("form", FORMS)
-def test_kernel_multiplies_experts_with_any_number_of_rows(form):
+def test_kernel_multiplies_experts_with_any_number_of_rows(form, dtype):
     """Neither width is whole vectors, tasks or groups. The sizes reach both kernels and every tile."""
     sizes = np.array([1, 0, 2, 3, 4, 5, 6, 7, 8, 137, 1], np.int32)
     weight, floats = random_weight((len(sizes), 101, 296), *FORMS[form])
-    x, ends = inputs(sizes.sum() + 2, 296), sizes.cumsum()
+    x, ends = inputs(sizes.sum() + 2, 296).astype(dtype), sizes.cumsum()
     assert cpu.serves(x, weight)
-    out = np.asarray(multiply(x, weight, "cpu", sizes))
+    out = np.asarray(multiply(x, weight, "cpu", sizes, dtype=jnp.float32))
     for start, end, own in zip(ends - sizes, ends, floats, strict=True):
         assert_is_product(out[start:end], x[start:end], own)
 
@@ -104,6 +111,26 @@ def test_kernel_reads_every_fp8_and_a_nan_spoils_its_own_row_alone(tokens):
     )
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_kernel_holds_16_bit_inputs_of_any_size_against_the_largest_weights(kind):
+    """The sums are as large as they get. Inputs of like sizes are not rounded, and others spoil no row."""
+    sizes, least = np.array([4, 4 + 5], np.int32), -128 if kind == "int8" else -8
+    codes, scales = np.full((2, 4, 512), least, np.int8), np.ones((2, 4, 1), np.float32)
+    weight = QuantizedWeight(
+        values=codes if kind == "int8" else pack(codes),
+        scales=scales,
+        zero_points=np.full(scales.shape, ~least, np.int8),
+        kind=kind,
+        group_shape=(1, 512),
+    )
+    x = np.repeat([255.0, -(2.0**-90), 0, 1] * 2 + [2.0**90] * 5, 512).reshape(13, 512)
+    x[[0, 4], 1], x[[3, 7], 77], x[8, 500] = 1, np.nan, np.inf
+    out = np.asarray(multiply(x.astype(jnp.bfloat16), weight, "cpu", sizes, dtype=jnp.float32))
+    is_finite = np.isfinite(x).all(axis=1)
+    assert not np.isfinite(out[~is_finite]).any()
+    np.testing.assert_allclose(out[is_finite, 0], x[is_finite].sum(axis=1) * (2 * least + 1), rtol=1e-6)
+
+
 @pytest.mark.parametrize("is_static", [False, True])
 def test_kernel_rounds_16_bit_activations_as_the_scheme_says(is_static):
     sizes, static = np.array([1, 0, 13], np.int32), np.float32([0.5, 9, 0.25])
@@ -114,7 +141,7 @@ def test_kernel_rounds_16_bit_activations_as_the_scheme_says(is_static):
     exact = x.astype(np.float32)
     scales = static.repeat(sizes)[:, None] if is_static else abs(exact).max(axis=1, keepdims=True) / 127
     rounded = np.round(exact / np.maximum(scales, 1e-30)).clip(-128, 127) * scales.astype(np.float64)
-    in_16_bits = rounded if build.has_int8_products() else exact
+    in_16_bits = rounded if build.has_int8_products() else x
     for given, used in [(x, in_16_bits), (exact, exact)]:
         out = np.array(multiply(given, weight, "cpu", sizes, dtype=jnp.float32))
         assert np.isnan(out[3]).all()
