@@ -10,17 +10,20 @@
 template <typename Stored>
 class ManyHeadsAttention : AttentionProblem {
  public:
-  static bool Serves(const AttentionProblem& problem) { return problem.num_heads / problem.num_kv_heads >= kHeads; }
+  // A part is one vector of heads. With fewer than two parts, it pays only where the heads are wide.
+  static bool Serves(const AttentionProblem& problem) {
+    return problem.num_heads / problem.num_kv_heads >= (problem.head_dim >= 256 ? kLanes : 2 * kLanes);
+  }
   static int64_t CountParts(const AttentionProblem& problem) {
-    return problem.num_kv_heads * ((problem.num_heads / problem.num_kv_heads + kHeads - 1) / kHeads);
+    return problem.num_kv_heads * ((problem.num_heads / problem.num_kv_heads + kLanes - 1) / kLanes);
   }
 
   ManyHeadsAttention(const AttentionProblem& problem, const Tile& tile, int64_t part)
       : AttentionProblem(problem),
         tile_(tile),
         kv_head_(part % num_kv_heads),
-        first_head_(kv_head_ * (num_heads / num_kv_heads) + part / num_kv_heads * kHeads),
-        num_own_(std::min<int64_t>((kv_head_ + 1) * (num_heads / num_kv_heads) - first_head_, kHeads)),
+        first_head_(kv_head_ * (num_heads / num_kv_heads) + part / num_kv_heads * kLanes),
+        num_own_(std::min<int64_t>((kv_head_ + 1) * (num_heads / num_kv_heads) - first_head_, kLanes)),
         queries_(head_dim),
         sums_(value_dim),
         widened_(kIsFloat ? 0 : kBlock * (k == v ? 1 : 2) * head_dim) {}
@@ -38,32 +41,25 @@ class ManyHeadsAttention : AttentionProblem {
   }
 
  private:
-  static constexpr int kVectors = 2, kHeads = kVectors * kLanes;
-  static constexpr int kRun = kRegisters / 2 / kVectors;  // keys, or columns of V, whose sums fill the registers
-  static constexpr int kBlock = 64;                       // keys
+  static constexpr int kRun = 8;     // keys, or columns of V, summed at once: enough to hide a sum's latency
+  static constexpr int kBlock = 64;  // keys
   static constexpr bool kIsFloat = sizeof(Stored) == 4;
 
-  struct PerHead {
-    Floats vectors[kVectors];
-    float Get(int head) const { return vectors[head / kLanes][head % kLanes]; }
-    void Set(int head, float value) { vectors[head / kLanes][head % kLanes] = value; }
-  };
-
   void Start(const float* rows) {
-    std::fill(sums_.begin(), sums_.end(), PerHead{});
+    std::fill(sums_.begin(), sums_.end(), Floats{});
     for (int head = 0; head < num_own_; ++head) {
-      top_.Set(head, std::max(sinks[first_head_ + head], kLowest));
-      total_.Set(head, top_.Get(head) != kLowest);  // a sink is a first key
+      top_[head] = std::max(sinks[first_head_ + head], kLowest);
+      total_[head] = top_[head] != kLowest;  // a sink is a first key
     }
     for (int64_t i = 0; i < head_dim; ++i) {
-      for (int head = 0; head < num_own_; ++head) queries_[i].Set(head, rows[head * head_dim + i]);
+      for (int head = 0; head < num_own_; ++head) queries_[i][head] = rows[head * head_dim + i];
     }
   }
 
   void Finish(float* rows) {
     for (int64_t i = 0; i < value_dim; ++i) {
-      UNROLLED for (int j = 0; j < kVectors; ++j) sums_[i].vectors[j] /= total_.vectors[j];
-      for (int head = 0; head < num_own_; ++head) rows[head * value_dim + i] = sums_[i].Get(head);
+      const Floats column = sums_[i] / total_;
+      for (int head = 0; head < num_own_; ++head) rows[head * value_dim + i] = column[head];
     }
   }
 
@@ -87,59 +83,43 @@ class ManyHeadsAttention : AttentionProblem {
       values[key] = k == v ? keys[key] : Row(v, v_scales, slot, kBlock + key);
     }
     std::fill(keys + count, keys + kBlock, keys[0]);  // scored to fill a run, and then ignored
-    PerHead weights[kBlock], decay;
+    Floats weights[kBlock], top = top_, total = {};
     for (int key = 0; key < count; key += kRun) Score(keys + key, weights + key);
-    for (int j = 0; j < kVectors; ++j) {
-      Floats top = top_.vectors[j];
-      for (int key = 0; key < count; ++key) {
-        Floats& score = weights[key].vectors[j];
-        if (soft_cap) score = SoftCapped(score);
-        top = Max(score, top);
-      }
-      decay.vectors[j] = Exp(top_.vectors[j] - top);
-      Floats total = {};
-      for (int key = 0; key < count; ++key) total += weights[key].vectors[j] = Exp(weights[key].vectors[j] - top);
-      top_.vectors[j] = top;
-      total_.vectors[j] = total_.vectors[j] * decay.vectors[j] + total;
+    for (int key = 0; key < count; ++key) {
+      if (soft_cap) weights[key] = SoftCapped(weights[key]);
+      top = Max(weights[key], top);
     }
+    for (int key = 0; key < count; ++key) total += weights[key] = Exp(weights[key] - top);
+    const Floats decay = Exp(top_ - top);
+    top_ = top;
+    total_ = total_ * decay + total;
     for (int64_t column = 0; column < value_dim; column += kRun) AddValues(column, values, weights, count, decay);
   }
 
   // Of kRun keys.
-  INLINE void Score(const float* const* keys, PerHead* scores) const {
-    Floats sums[kRun][kVectors] = {};
+  INLINE void Score(const float* const* keys, Floats* scores) const {
+    Floats sums[kRun] = {};
     for (int64_t i = 0; i < head_dim; ++i) {
-      UNROLLED for (int key = 0; key < kRun; ++key) {
-        const Floats each = InRegister(Splat(keys[key][i]));
-        UNROLLED for (int j = 0; j < kVectors; ++j) sums[key][j] += each * queries_[i].vectors[j];
-      }
+      const Floats query = InRegister(queries_[i]);
+      UNROLLED for (int key = 0; key < kRun; ++key) sums[key] += keys[key][i] * query;
     }
-    UNROLLED for (int key = 0; key < kRun; ++key) {
-      UNROLLED for (int j = 0; j < kVectors; ++j) scores[key].vectors[j] = sums[key][j];
-    }
+    UNROLLED for (int key = 0; key < kRun; ++key) scores[key] = sums[key];
   }
 
   // To kRun columns of the result.
-  INLINE void AddValues(int64_t column, const float* const* values, const PerHead* weights, int count,
-                        const PerHead& decay) {
-    Floats sums[kRun][kVectors];
-    UNROLLED for (int i = 0; i < kRun; ++i) {
-      UNROLLED for (int j = 0; j < kVectors; ++j) sums[i][j] = decay.vectors[j] * sums_[column + i].vectors[j];
-    }
+  INLINE void AddValues(int64_t column, const float* const* values, const Floats* weights, int count, Floats decay) {
+    Floats sums[kRun];
+    UNROLLED for (int i = 0; i < kRun; ++i) sums[i] = decay * sums_[column + i];
     for (int key = 0; key < count; ++key) {
-      UNROLLED for (int i = 0; i < kRun; ++i) {
-        const Floats each = InRegister(Splat(values[key][column + i]));
-        UNROLLED for (int j = 0; j < kVectors; ++j) sums[i][j] += each * weights[key].vectors[j];
-      }
+      const Floats weight = InRegister(weights[key]);
+      UNROLLED for (int i = 0; i < kRun; ++i) sums[i] += values[key][column + i] * weight;
     }
-    UNROLLED for (int i = 0; i < kRun; ++i) {
-      UNROLLED for (int j = 0; j < kVectors; ++j) sums_[column + i].vectors[j] = sums[i][j];
-    }
+    UNROLLED for (int i = 0; i < kRun; ++i) sums_[column + i] = sums[i];
   }
 
   const Tile tile_;
   const int64_t kv_head_, first_head_, num_own_;
-  std::vector<PerHead> queries_, sums_;  // by column
+  std::vector<Floats> queries_, sums_;  // by column
   std::vector<float> widened_;
-  PerHead top_ = {}, total_ = {};  // the highest score so far, and the sum of the weights
+  Floats top_ = {}, total_ = {};  // the highest score so far, and the sum of the weights
 };
