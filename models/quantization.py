@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pagejax.models.causal_lm import CausalLM, Params, flatten, variables
 from pagejax.models.decoder import Decoder
 from pagejax.models.loading.loader import Forms, Loader, Targets
+from pagejax.models.loading.quantized.config import METHODS
 from pagejax.pallas_kernels.matmul.quantized.quantize import SCHEMES, form_like, form_of, quantize
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight, Weight
 
@@ -19,6 +20,20 @@ _TABLES = ("lm_head.weight", "embed_tokens.weight")  # the first that a model ha
 # In every scheme. It is half the bytes of bfloat16, and fewer bits would cost more there than anywhere.
 _HEAD_SCHEME = "int8"
 _DUMMY_INPUT_SCALE = 1 / 16  # their activations stay near 1
+
+
+def check_name(quantization: str | None) -> None:
+    """Refuses, before any download, what is right for no checkpoint."""
+    if quantization is not None and _plain(quantization) not in (*SCHEMES, *METHODS):
+        raise ValueError(
+            f"quantization must be one of {', '.join(SCHEMES)}, not {quantization!r}. A checkpoint that is "
+            f"quantised already, by {', '.join(METHODS)}, needs none."
+        )
+
+
+def _plain(name: str) -> str:
+    """vLLM's users name the checkpoint's own method, or one of its kernels for that."""
+    return str(name).lower().removesuffix("_marlin").replace("_", "-")
 
 
 def choose_forms(module: CausalLM, stored: Forms, method: str | None, quantization: str | None) -> Forms:
@@ -82,10 +97,8 @@ def main_kind(forms: Forms) -> str:
 
 
 def _check_method(stored: Forms, method: str | None, quantization: str | None) -> None:
-    """vLLM's users name the checkpoint's own method, or one of its kernels for that."""
     kind = main_kind(stored)
-    asked = (quantization or kind).lower().removesuffix("_marlin").replace("_", "-")
-    if asked not in (kind, method):
+    if _plain(quantization or kind) not in (kind, method):
         raise ValueError(
             f"quantization is {quantization!r}, but this checkpoint is quantised already, to {kind}"
             f"{f' by {method}' * bool(method)}. Leave it out, or use the model's unquantised release."
@@ -116,7 +129,17 @@ def quantizer(target: QuantizedWeight) -> Callable[[jax.Array], QuantizedWeight]
             rounded = rounded.replace(input_scale=jnp.full(scale.shape, _DUMMY_INPUT_SCALE, scale.dtype))
         return rounded
 
-    return jax.jit(quantize_weight, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, target))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, target)
+
+    def quantize_on_any_mesh(weight: jax.Array) -> Any:
+        if not (mesh := jax.typeof(weight).sharding.mesh).explicit_axes:
+            return quantize_weight(weight)
+        # Explicit axes, the default of `jax.make_mesh`, would ask each reshape for its sharding.
+        specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(quantize_weight, out_sharding=specs)(weight)
+
+    return jax.jit(quantize_on_any_mesh, out_shardings=shardings)
 
 
 def load_weights(loader: Loader, targets: Targets, seed: int) -> dict[str, Weight]:

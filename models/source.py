@@ -24,7 +24,7 @@ from pagejax.models.loading.quantized import checkpoint
 from pagejax.models.loading.quantized.config import MODELOPT_FILE, find_format, refuse_modelopt, side_files
 from pagejax.models.loading.quantized.format import Format
 from pagejax.models.loading.staging import restore_if_interrupted
-from pagejax.models.quantization import choose_forms, forms_in, load_weights, quantizable_shapes
+from pagejax.models.quantization import check_name, choose_forms, forms_in, load_weights, quantizable_shapes
 from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout, target_on
 
@@ -234,6 +234,7 @@ def load_model(
       seed: of the random weights of a model opened with `load_format="dummy"`.
       quantization: "fp8", "int8" or "int4" quantises the weights as they load.
     """
+    check_name(quantization)
     source = model if isinstance(model, ModelSource) else open_model(model)
     sharding = sharding or make_single_device_sharding(jax.local_devices()[0])
     targets = source._targets(

@@ -32,8 +32,10 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the model need not fit on one accelerator
     from pagejax.models import load_model, open_model, save_checkpoint
     from pagejax.models.loading.orbax_files import is_step_folder
+    from pagejax.models.quantization import check_name
     from pagejax.models.saving import prepare_target, target_folder
 
+    check_name(flag_values.quantization)
     target = target_folder(flag_values.output)
     for name in filter(None, (models[0], flag_values.hf_config_path)):
         if (path := Path(name).expanduser().resolve()).exists() and path.is_relative_to(target):

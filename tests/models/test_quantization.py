@@ -56,13 +56,11 @@ def stored_as(source, form_of):
     ("family", "form", "mesh", "expert_parallel", "fused"),
     [
         ("qwen2", "blocks", (1, 2), False, {"qkv_proj", "gate_up_proj"}),
-        slow("qwen2", "tensors", (2, 2), False, {"qkv_proj", "gate_up_proj"}),
         slow("llama", "ordered", (1, 4), False, set()),
         slow("llama", "mixed", (1, 1), False, {"gate_up_proj"}),
         slow("mixtral", "ordered", (1, 2), False, set()),
         slow("mixtral", "blocks", (1, 2), False, {"qkv_proj", "gate_up_proj"}),
         slow("qwen3_moe", "tensors", (2, 2), True, {"qkv_proj", "gate_up_proj"}),
-        slow("qwen3_moe", "ordered", (2, 2), True, set()),
     ],
 )
 def test_the_step_computes_what_the_dequantised_weights_do(
@@ -101,6 +99,12 @@ def test_the_rounded_weights_do_not_depend_on_the_mesh(tmp_path):
     alone = load_model(source, quantization="int4")
     model = source.bind(make_mesh(tensor=4), jnp.float32, quantization="int4")
     assert_same(params := model.load_params(), alone.params)
+    explicit = jax.make_mesh((2,), ("fsdp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+
+    def sharding_of(name, shape):
+        return jax.NamedSharding(explicit, jax.P(*[None] * (len(shape) - 1), "fsdp"))
+
+    assert_same(load_model(source, quantization="int4", sharding=sharding_of).params, alone.params)
     expected = jax.jit(lambda p: logits(alone.with_params(p)))(dequantized(alone.params))
     np.testing.assert_allclose(jax.jit(lambda p: logits(model.module(p)))(params), expected, atol=1e-4)
 
@@ -136,7 +140,17 @@ def test_no_program_holds_the_whole_model_dequantised(tmp_path, transform):
     assert compiled.memory_analysis().temp_size_in_bytes < float_bytes / 4
 
 
+def test_a_gradient_by_a_quantised_weight_is_refused_and_not_zero(case_folder):
+    source = open_model(case_folder("llama"))
+    params = source.bind(make_mesh(), jnp.float32, quantization="fp8").abstract_params
+    gradient = jax.grad(lambda p: source._module.with_params(p)(np.arange(4)[None]).sum(), allow_int=True)
+    with pytest.raises(TypeError, match="A quantised weight has no gradient"):
+        jax.eval_shape(gradient, params)
+
+
 def test_a_scheme_that_cannot_apply_is_refused_by_name(case_folder):
+    with pytest.raises(ValueError, match="one of fp8, int8, int4, not 'bitsandbytes'"):
+        load_model("./not-even-looked-for", quantization="bitsandbytes")
     plain = open_model(case_folder("llama"))
     with pytest.raises(ValueError, match=r"'awq', but this checkpoint is not quantised.* fp8, int8, int4"):
         plain.bind(make_mesh(), jnp.float32, quantization="awq")

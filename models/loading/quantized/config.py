@@ -15,6 +15,7 @@ _READERS = {
     "gptq": gptq.read_format,
     "mxfp4": mxfp4.read_format,
 }
+METHODS = tuple(_READERS)
 # Where tools keep their settings outside config.json, with the method that each file implies.
 _SIDE_FILES = {GPTQ_FILE: "gptq", "quant_config.json": "awq"}
 MODELOPT_FILE = "hf_quant_config.json"

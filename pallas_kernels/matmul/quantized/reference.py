@@ -1,7 +1,7 @@
 """The product with the dequantised weight, which every backend is held to. It runs anywhere."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -54,4 +54,17 @@ def _just_in_time(
 
     function = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     function.defvjp(forward, backward)
-    return function(x, weight, others)
+    return function(x, weight.replace(scales=_frozen(weight.scales)), others)
+
+
+@jax.custom_jvp
+def _frozen(scales: jax.Array) -> jax.Array:
+    return scales
+
+
+@_frozen.defjvp
+def _refuse_gradient(*_: Any) -> NoReturn:
+    """It would be zeros, and a trainer would not notice."""
+    raise TypeError(
+        "A quantised weight has no gradient. Differentiate by the float weights only, or dequantize() it."
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pagejax.models import BoundModel, Params, open_model
-from pagejax.models.quantization import main_kind, quantized_in
+from pagejax.models.quantization import check_name, main_kind, quantized_in
 from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
@@ -84,6 +84,7 @@ def draw_up(
     params: Params | None = None,
 ) -> Blueprint:
     """Resolves the options for some devices. These may be compile-only ones, given their `memory_bytes`."""
+    check_name(options.quantization)
     source = open_model(
         options.model, load_format=options.load_format, weights=params is None, config=options.hf_config_path
     )

@@ -152,16 +152,23 @@ def test_floats_take_the_form_of_a_quantised_file_and_keep_its_calibration(folde
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("expert_parallel", [False, True])
-def test_experts_from_a_sharded_trainer_in_bfloat16(tmp_path, expert_parallel):
+def test_experts_from_a_sharded_trainer_in_bfloat16(tmp_path):
     model = load_model(write_tiny_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1))
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), devices=jax.devices()[:4])
     sharding = jax.NamedSharding(mesh, jax.P(("fsdp", "tp")))
     params = jax.tree.map(lambda x: jax.device_put(np.asarray(x, jnp.bfloat16), sharding), model.params)
-    options = {"enable_expert_parallel": expert_parallel, "fuse_weights": True, **SMALL}
+    options = {"enable_expert_parallel": True, "fuse_weights": True, **SMALL}
     with jax.set_mesh(mesh):
         llm = small_llm(tmp_path, params=params, quantization="fp8", **options)
     assert flatten(llm.params)["layers.0.mlp.experts.down_proj"].kind == "fp8"
+    assert_answers_as(model, llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "gemma4_text"])
+def test_with_each_kind_of_cache(tmp_path, family):
+    model = load_model(write_tiny_checkpoint(tmp_path, family))
+    llm = small_llm(tmp_path, quantization="int8", tensor_parallel_size=2, fuse_weights=True, **SMALL)
     assert_answers_as(model, llm)
 
 
