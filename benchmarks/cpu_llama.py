@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on a float32 GGUF made from the same weights. Needs `llama-cpp-python` and `gguf`.
+"""llama.cpp as a peer, on a GGUF made from the same weights. Needs `llama-cpp-python` and `gguf`.
 
 Install the former from source (`--no-binary llama-cpp-python`), so that it is built for this CPU.
 """
@@ -19,18 +19,29 @@ _BATCH_TOKENS = 512
 _QUIET = llama_cpp.llama_log_callback(lambda level, text, user_data: None)
 
 
-class LlamaCpp:
-    """Continuous batching over the C API, with a KV stream per sequence."""
+class Gguf:
+    """A loaded model: F32, or what llama.cpp's own quantiser makes of that, such as Q8_0 or Q4_0."""
 
-    def __init__(self, folder: Path, threads: int, flash_attention: bool, kv_dtype: str) -> None:
+    def __init__(self, folder: Path, file_type: str = "F32") -> None:
         llama_cpp.llama_log_set(_QUIET, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         self._scratch = tempfile.TemporaryDirectory()
-        path = Path(self._scratch.name, "model.gguf")
-        self._vocab_size = _write_gguf(folder, path)
-        self._model = llama_cpp.llama_model_load_from_file(
-            bytes(path), llama_cpp.llama_model_default_params()
-        )
+        floats, path = (Path(self._scratch.name, f"{name}.gguf") for name in ("F32", file_type))
+        self.vocab_size = _write_gguf(folder, floats)
+        if path != floats:
+            params = llama_cpp.llama_model_quantize_default_params()
+            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+            if status := llama_cpp.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(params)):
+                raise RuntimeError(f"llama_model_quantize returned {status}.")
+            floats.unlink()
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+
+
+class LlamaCpp:
+    """Continuous batching over the C API, with a KV stream per sequence."""
+
+    def __init__(self, file: Gguf, threads: int, flash_attention: bool, kv_dtype: str) -> None:
+        self._file = file
         self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
         self._contexts: dict[tuple[int, int], llama_cpp.llama_context_p] = {}
         self._params = params = llama_cpp.llama_context_default_params()
@@ -59,7 +70,7 @@ class LlamaCpp:
         size = len(job.prompts), -(-length // 256) * 256
         if size not in self._contexts:
             self._params.n_seq_max, self._params.n_ctx = size[0], size[0] * size[1]
-            self._contexts[size] = llama_cpp.llama_init_from_model(self._model, self._params)
+            self._contexts[size] = llama_cpp.llama_init_from_model(self._file.model, self._params)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._contexts[size]), False)
         return self._contexts[size]
 
@@ -78,7 +89,7 @@ class LlamaCpp:
         for row, (stream, _) in enumerate(slots):
             if batch.logits[row]:
                 logits = llama_cpp.llama_get_logits_ith(context, row)
-                streams[stream].append(int(np.ctypeslib.as_array(logits, (self._vocab_size,)).argmax()))
+                streams[stream].append(int(np.ctypeslib.as_array(logits, (self._file.vocab_size,)).argmax()))
 
 
 def _write_gguf(folder: Path, path: Path) -> int:

@@ -27,14 +27,18 @@ Runner = Callable[[Job], list[list[int]]]
 PEERS = ("generate", "continuous", "llama.cpp", "llama.cpp-flash")  # flash attention wins only at times
 
 
-def load_peer(name: str, args: argparse.Namespace) -> Runner:
-    folder = Path(args.model)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(args.model, allow_patterns=["config.json", "*.safetensors"]))
-    if name.startswith("llama.cpp"):
-        from benchmarks.cpu_llama import LlamaCpp
+def folder_of(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns=["config.json", "*.safetensors"]))
 
-        return LlamaCpp(folder, args.threads, name.endswith("flash"), args.llama_kv_dtype)
+
+def load_peer(name: str, args: argparse.Namespace) -> Runner:
+    folder = folder_of(args.model)
+    if name.startswith("llama.cpp"):
+        from benchmarks.cpu_llama import Gguf, LlamaCpp
+
+        return LlamaCpp(Gguf(folder), args.threads, name.endswith("flash"), args.llama_kv_dtype)
     from benchmarks.cpu_transformers import CPU_BATCHING, ContinuousBatching, Generate, load
 
     if name == "generate":
@@ -42,8 +46,8 @@ def load_peer(name: str, args: argparse.Namespace) -> Runner:
     return ContinuousBatching(load(folder, args.threads), CPU_BATCHING)
 
 
-def race(runners: dict[str, Runner], job: Job, rounds: int, llm: LLM) -> dict[str, float]:
-    """The median seconds of each runner."""
+def race(runners: dict[str, Runner], job: Job, rounds: int, *llms: LLM) -> dict[str, float]:
+    """The median seconds of each runner. Tokens are compared with the first one's."""
     samples: dict[str, list[float]] = {name: [] for name in runners}
     tokens = {}
     for run in runners.values():  # allocations and lazy set-up
@@ -51,21 +55,34 @@ def race(runners: dict[str, Runner], job: Job, rounds: int, llm: LLM) -> dict[st
     for _ in range(rounds):
         for name, run in runners.items():
             compiled = None
-            while compiled != llm.engine.compile_seconds:  # a run that compiled is taken again
-                compiled, start = llm.engine.compile_seconds, time.perf_counter()
+            # A run that compiled is taken again.
+            while compiled != (so_far := [llm.engine.compile_seconds for llm in llms]):
+                compiled, start = so_far, time.perf_counter()
                 tokens[name] = run(job)
             samples[name].append(time.perf_counter() - start)
+    first = next(iter(runners))
     for name, outputs in tokens.items():
         if list(map(len, outputs)) != job.new_tokens:
             raise RuntimeError(f"{name} did not generate the tokens that were asked for.")
-        num_same = sum(own == ours for own, ours in zip(outputs, tokens["pagejax"], strict=True))
+        num_same = sum(own == ours for own, ours in zip(outputs, tokens[first], strict=True))
         seconds = statistics.median(samples[name])
         print(
-            f"  {name:<15} {seconds:6.2f} s  {sum(job.new_tokens) / seconds:6.1f} new tokens/s  "
-            f"{num_same} of {len(outputs)} outputs equal ours",
+            f"  {name:<20} {seconds:6.2f} s  {sum(job.new_tokens) / seconds:6.1f} new tokens/s  "
+            f"{num_same} of {len(outputs)} outputs equal {first}'s",
             flush=True,
         )
     return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def race_decodes(runners: dict[str, Runner], count: int, rounds: int, *llms: LLM) -> dict[str, float]:
+    """The seconds of one request's decodes, without its prefill."""
+    print("One prompt of 128 tokens, 1 new token")
+    prefill = race(runners, random_job([128], [1]), rounds, *llms)
+    print(f"One prompt of 128 tokens, {count + 1} new tokens")
+    whole = race(runners, random_job([128], [count + 1]), rounds, *llms)
+    decodes = {name: whole[name] - prefill[name] for name in runners}
+    print(f"The {count} decodes:", ", ".join(f"{name} {count / own:.1f}/s" for name, own in decodes.items()))
+    return decodes
 
 
 def report_speed(seconds: dict[str, float], peer: str, target: float) -> None:
@@ -98,13 +115,7 @@ def main() -> None:
             fastest = min(seconds[name] for name in peers)
             report("speed against the fastest peer", fastest / seconds["pagejax"], at_least=1.1)
     if "stream" in args.parts:
-        print("One prompt of 128 tokens, 1 new token")
-        prefill = race(runners, random_job([128], [1]), args.rounds, llm)
-        print("One prompt of 128 tokens, 65 new tokens")
-        whole = race(runners, random_job([128], [65]), args.rounds, llm)
-        decodes = {name: whole[name] - prefill[name] for name in runners}
-        print("The 64 decodes:", ", ".join(f"{name} {64 / own:.1f}/s" for name, own in decodes.items()))
-        report_speed(decodes, "llama.cpp", 0.9)
+        report_speed(race_decodes(runners, 64, args.rounds, llm), "llama.cpp", 0.9)
     if "mixed" in args.parts:
         print("64 requests with prompts of 16 to 512 tokens and 8 to 128 new tokens")
         rng = np.random.default_rng(0)
