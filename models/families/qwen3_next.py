@@ -117,5 +117,10 @@ QWEN3_NEXT = Family(
     architecture="Qwen3NextForCausalLM",
     model_type="qwen3_next",
     describe=describe,
-    tensor_names=expert_tensor_names(_RENAMES, unused=r"^(mtp|visual)\.", fused=_fusions),
+    tensor_names=expert_tensor_names(
+        _RENAMES,
+        unused=r"^(mtp|visual)\.",
+        fused=_fusions,
+        mixer_name=lambda layer: "linear_attn" if isinstance(layer.mixer, DeltaHeads) else "self_attn",
+    ),
 )

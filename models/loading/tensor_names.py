@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from pagejax.models.config import DecoderConfig
+from pagejax.models.config import DecoderConfig, LayerConfig
 from pagejax.models.loading.stored_tensor import StoredTensor, Tensors
 
 # What transformers' classes, torch.compile and the wrappers of distributed training add to a name.
@@ -33,6 +33,7 @@ class TensorNames:
     transposed: str | None = None  # a pattern of the decoder's names that are stored the other way round
     fused: Callable[[DecoderConfig], Fusions] = lambda config: {}  # beside or in place of `_usual_fusions`
     experts_in: str = "mlp"  # the part of a layer that has the experts
+    mixer_name: Callable[[LayerConfig], str] | None = None  # what self_attn is stored as, if layers differ
 
     def is_used(self, stored_name: str) -> bool:
         name = _WRAPPERS.sub("", stored_name)
@@ -48,6 +49,8 @@ class TensorNames:
             names += [names[0].replace(f".{part}.", f".{fused}.") for part in parts]
         for old, new in reversed(list(self.renames.items())):
             names += [name.replace(f".{new}.", f".{old}.") for name in names if f".{new}." in name]
+        if self.mixer_name and ".self_attn." in layer and (found := _LAYER.match(layer)):
+            names = [name for name in names if f".{self.mixer_name(config.layers[int(found[1])])}." in name]
         return [name[1:-1] for name in dict.fromkeys(names)]
 
     def _renamed(self, stored_name: str) -> str:

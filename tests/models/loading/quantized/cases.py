@@ -34,6 +34,9 @@ _DEEPSEEK = (
     {**_SIZES, "num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 0}
     | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
 )
+_HYBRID = {**_SIZES, "num_hidden_layers": 2, "intermediate_size": 32}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _GPT2 = ("gpt2", {"n_layer": 1, "n_head": 4, "n_embd": 64, "n_inner": 64})
 
 _FP8, _INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
@@ -113,9 +116,16 @@ CASES = {
         _fp8(weight_block_size=[32, 32], scale_fmt="ue8m0", modules_to_not_convert=["model.layers.*.o_proj"]),
         "o_proj",
     ),
+    "fp8_qwen3_5": (
+        "qwen3_5_text",
+        _HYBRID,
+        _fp8(weight_block_size=[32, 32], modules_to_not_convert=["model.language_model.layers.0.mlp"]),
+        r"\.0\.mlp",
+    ),
     "fp8_ministral": (*_MINISTRAL, _fp8(activation_scheme="static", weight_block_size=None), None),
     "fp8_static_experts": (*_MIXTRAL, _fp8(activation_scheme="static", ignored_layers=["lm_head"]), None),
     "awq": (*_BIASED, _AWQ, None),
+    "awq_qwen3_next": ("qwen3_next", {**_HYBRID, "mlp_only_layers": [0, 1]}, _AWQ, None),
     "awq_experts": (*_MIXTRAL, {**_AWQ, "modules_to_not_convert": ["gate", "self_attn"]}, "self_attn"),
     "gptq_phi": (*_PHI, _gptq(), None),
     "gptq_reordered": (*_BIASED, _gptq(sym=False, desc_act=True), None),

@@ -24,7 +24,7 @@ from tests.models.loading.quantized.cases import ANSWERS, CASES, FOLDER, write_f
 from tests.models.make_fixtures import load
 from tests.models.reference import KEPT_LOGITS, TOKEN_IDS
 
-ALWAYS_LEFT = r"embed|wte|wpe|lm_head|gate$|router$|in_proj_[ab]$"  # what these writers never touch
+ALWAYS_LEFT = r"embed|wte|wpe|lm_head|gate$|router$|in_proj_[ab]+$"  # what these writers never touch
 
 
 def module_of(name):

@@ -26,15 +26,29 @@ from tests.models.tiers import slow_except
 from tests.support.engines import generate, greedy, small_llm
 from tests.support.quantized import assert_same
 
-TENSOR, EXPERT = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-ENGINES = {  # the others have TENSOR
-    "awq_experts": EXPERT,
-    "fp8_block_experts": {"data_parallel_size": 2, "enable_expert_parallel": True},
-    "fp8_static_experts": EXPERT,
-    "fp8_deepseek_experts": {"data_parallel_size": 2, "enable_expert_parallel": True},
-    "ct_w4a16_kimi_experts": EXPERT,
+_FUSED, _TENSOR = {"fuse_weights": True}, {"tensor_parallel_size": 2}
+_EXPERT = {"enable_expert_parallel": True}
+# The other cases give the engine no form that these do not.
+ENGINES = {
+    "ct_fp8_tensor": _TENSOR | _FUSED,
+    "ct_fp8_channel": _FUSED,
+    "ct_fp8_block_phi": _TENSOR | _FUSED,
+    "ct_w8a8_experts": _TENSOR,
+    "ct_w4a16": _TENSOR,
+    "ct_w4a16_asymmetric_experts": _TENSOR,
+    "ct_w4a16_kimi_experts": _TENSOR | _EXPERT,
+    "ct_mixed": _FUSED,
+    "fp8_block_experts": _TENSOR,
+    "fp8_deepseek_experts": {"data_parallel_size": 2} | _EXPERT,
+    "fp8_qwen3_5": _TENSOR | _FUSED,
+    "fp8_static_experts": _TENSOR | _EXPERT,
+    "awq": _TENSOR | _FUSED,
+    "awq_experts": _TENSOR | _EXPERT,
+    "gptq_reordered": _TENSOR | _FUSED,
+    "gptq_reordered_experts": _TENSOR,
+    "gptq_dynamic": _TENSOR,
+    "mxfp4_experts": _TENSOR,
 }
-
 # What may say nothing, and MLA's one matrix that is held as floats.
 DROPPED = r"g_idx|qzeros|weight_shape|bias|[kv]_scale|kv_b_proj"
 
@@ -44,15 +58,15 @@ def prompt_logprobs(llm):
     return [own[token].logprob for own, token in zip(output.prompt_logprobs[1:], TOKEN_IDS[1:], strict=True)]
 
 
-@pytest.mark.parametrize("case", slow_except(["awq", "ct_w4a16", "gptq_reordered"], CASES))
+@pytest.mark.parametrize("case", slow_except(["ct_fp8_block_phi", "gptq_reordered", "mxfp4_experts"], CASES))
 def test_the_dense_forward(packed_folder, case):
     logits = load_model(packed_folder(case))(TOKEN_IDS[None])[0]
     assert_recorded(np.asarray(logits)[:, KEPT_LOGITS], case, "logits")
 
 
-@pytest.mark.parametrize("case", slow_except(["fp8_block_experts"], CASES))
+@pytest.mark.parametrize("case", slow_except(["awq"], ENGINES))
 def test_the_engine(packed_folder, case):
-    llm = small_llm(packed_folder(case), max_num_batched_tokens=8, **ENGINES.get(case, TENSOR))
+    llm = small_llm(packed_folder(case), max_num_batched_tokens=8, **ENGINES[case])
     assert_recorded(prompt_logprobs(llm), case, "logprobs")
 
 

@@ -244,3 +244,11 @@ def test_scales_of_a_kv_cache_are_passed_over_with_a_note(packed_folder, tmp_pat
     edit_settings(folder, kv_cache_scheme=E4M3)
     assert_same(load_model(folder).params, load_model(packed_folder("ct_fp8_channel")).params)
     assert "k_scale" in caplog.text and "kv_cache_dtype='fp8'" in caplog.text
+
+
+@pytest.mark.parametrize(("ignored", "left"), [("linear_attn", {0}), ("self_attn", {1})])
+def test_a_hybrids_two_kinds_of_layer_are_told_apart_without_files(tmp_path, ignored, left):
+    settings = w4a16(ignore=[f"re:.*{ignored}.*"])
+    found = forms(tmp_path, "qwen3_5_text", num_hidden_layers=2, quantization_config=settings)
+    names = ("self_attn.v_proj", "layers.1.self_attn.v_proj")
+    assert {layer for layer, name in enumerate(names) if name not in found} == left
