@@ -10,6 +10,7 @@ import statistics
 import time
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 from pagejax.scheduler import Request, Router, SchedulerConfig, StepPlan
 
@@ -17,6 +18,8 @@ PAGE_SIZE = 16
 NUM_RUNNING = 256
 MAX_TOKENS = 1024
 NUM_SAMPLES = 25
+HYBRID: dict[str, Any] = {"num_states": 3 * NUM_RUNNING}
+GEMMA_3 = (None, *[1024] * 5)
 
 
 def prompt(index: int, length: int) -> Sequence[int]:
@@ -26,12 +29,20 @@ def prompt(index: int, length: int) -> Sequence[int]:
 class Case:
     """Ranks that each decode `NUM_RUNNING` background requests, with the next step planned ahead."""
 
-    def __init__(self, context: int = 512, num_ranks: int = 1, pool: int = 1, num_slots: int = NUM_RUNNING):
+    def __init__(
+        self,
+        context: int = 512,
+        num_ranks: int = 1,
+        pool: int = 1,
+        num_slots: int = NUM_RUNNING,
+        **caches: Any,
+    ):
         self.config = SchedulerConfig(
             num_pages=pool * NUM_RUNNING * ((context + MAX_TOKENS) // PAGE_SIZE + 4),
             page_size=PAGE_SIZE,
             max_num_seqs=num_slots,
             max_num_batched_tokens=2 * NUM_RUNNING * context,
+            **caches,
         )
         self.router = Router(self.config, num_ranks)
         self.sampled: dict[str, list[int]] = {}
@@ -42,6 +53,7 @@ class Case:
             self.sampled[self.add(length, priority, MAX_TOKENS, index % num_ranks)] = [0]
         self._plans = self.router.schedule()
         self.step()
+        self.step()  # a hybrid's prompt takes two
 
     def add(self, length: int, priority: int, max_tokens: int = 2, pin: int | None = None) -> str:
         self._num_added += 1
@@ -100,6 +112,10 @@ def main() -> None:
         "context 32,768": (Case(context=32768), "about 1"),
         "urgent request blocked, context 512": (with_blocked_urgent(512), "about 1"),
         "urgent request blocked, context 4,096": (with_blocked_urgent(4096), "about 1"),
+        "hybrid, context 512": (Case(**HYBRID), "at most 0.8 ms"),
+        "hybrid, context 32,768": (Case(context=32768, **HYBRID), "at most 0.8 ms"),
+        "windows as gpt-oss, context 4,096": (Case(context=4096, windows=(None, 128)), "at most 0.8 ms"),
+        "windows as Gemma 3, context 4,096": (Case(context=4096, windows=GEMMA_3), "at most 0.8 ms"),
         "8 ranks of 256": (Case(num_ranks=8), "about 8"),
     }
     for _ in range(NUM_SAMPLES):

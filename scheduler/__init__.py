@@ -9,13 +9,22 @@ docs/scheduling.md defines the rules S1-S8 and D1-D6 that the comments cite.
 """
 
 from pagejax.scheduler.config import SchedulerConfig
-from pagejax.scheduler.plan import Event, RankStats, ScheduledItem, SchedulerStats, StepPlan
+from pagejax.scheduler.plan import (
+    Event,
+    PartIds,
+    RankStats,
+    ScheduledItem,
+    SchedulerStats,
+    StateMove,
+    StepPlan,
+)
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.router import Router
 from pagejax.scheduler.single import Scheduler
 
 __all__ = [
     "Event",
+    "PartIds",
     "RankStats",
     "Request",
     "Router",
@@ -23,5 +32,6 @@ __all__ = [
     "Scheduler",
     "SchedulerConfig",
     "SchedulerStats",
+    "StateMove",
     "StepPlan",
 ]

@@ -45,7 +45,7 @@ class Admission:
         if not offers:
             self._block(job)
             return False
-        ready = [offer for offer in offers if not offer.prefix.num_awaited]
+        ready = [offer for offer in offers if not offer.prefix.is_awaited]
         if len(ready) < len(offers) and all(offer.victims for offer in ready):
             return False  # it has room where its prefix is being computed: it waits, and blocks nobody (S7)
         if len(self._ranks) == 1:

@@ -28,6 +28,10 @@ class SchedulerConfig:
       max_background_prefill_tokens: Prefill tokens per step for requests less urgent than one that decodes
         on any rank. None means an eighth of `max_num_batched_tokens`, and at least 32.
       num_host_pages: Pages of host memory, shared by all ranks, that keep what the prefix cache evicts.
+      windows: A page is made of equal parts, each for some of the model's layers. For each part, the tokens
+        that its layers see, or None for all. What falls behind a window is free to serve as any other part.
+      num_states: Rows of recurrent state, for a model that has it. Each of `max_num_seqs` needs one, and with
+        the prefix cache a second, for its latest snapshot. Rows that no request holds keep older snapshots.
     """
 
     num_pages: int
@@ -41,11 +45,13 @@ class SchedulerConfig:
     default_deadline_seconds: float = 60.0
     max_background_prefill_tokens: int | None = None
     num_host_pages: int = 0
+    windows: tuple[int | None, ...] = (None,)
+    num_states: int = 0
 
     def __post_init__(self) -> None:
         for field in ("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens"):
             check_int(field, getattr(self, field), low=1)
-        for field in ("headroom_pages", "num_host_pages"):
+        for field in ("headroom_pages", "num_host_pages", "num_states"):
             check_int(field, getattr(self, field), low=0)
         for field in ("aging_seconds", "default_deadline_seconds"):
             check_number(field, getattr(self, field), low=0)
@@ -62,6 +68,24 @@ class SchedulerConfig:
             )
         if self.num_host_pages and not self.enable_prefix_caching:
             raise ValueError("num_host_pages extends the prefix cache: set it to 0 or enable_prefix_caching")
+        self._check_caches()
+
+    def _check_caches(self) -> None:
+        if not isinstance(self.windows, tuple) or not self.windows:
+            refuse("windows", "a tuple with a window or None for each part of a page", self.windows)
+        for window in self.windows:
+            if window is not None:
+                check_int("windows", window, low=1)
+        if 0 < self.num_states < (least := self.max_num_seqs * (1 + self.enable_prefix_caching)):
+            raise ValueError(
+                f"num_states is {self.num_states}, but {self.max_num_seqs} running requests need {least}: "
+                "a state each, and with the prefix cache a snapshot too. Raise it or lower max_num_seqs"
+            )
+
+    @property
+    def num_parts(self) -> int:
+        """Of the whole pool. The ids in a plan are below this."""
+        return self.num_pages * len(self.windows)
 
     def pages_for(self, num_tokens: int) -> int:
         """The number of pages that hold `num_tokens`."""

@@ -9,17 +9,21 @@ from pagejax.scheduler.rank import Rank
 
 def grant_drafts(rank: Rank, plan: StepPlan, num_drafts: Mapping[str, int]) -> StepPlan:
     """Widens the decodes of a finished plan, in order. Drafts use only pages that no request holds."""
-    config, items = rank.config, list(plan.scheduled)
+    config, pool, items = rank.config, rank.pool, list(plan.scheduled)
     num_spare = config.max_num_batched_tokens - sum(item.num_tokens for item in items)
     for index, (job, item) in enumerate(zip(rank.running, plan.scheduled, strict=True)):
         if job.request_id not in num_drafts or item.admitted or item.num_tokens != 1 or not item.num_samples:
             continue
-        num_positions = (len(job.pages) + rank.pool.num_available) * config.page_size - job.num_scheduled
-        granted = min(num_drafts[job.request_id], num_spare, num_positions, job.max_len - job.num_tokens)
+        granted = min(num_drafts[job.request_id], num_spare, job.max_len - job.num_tokens)
+        for table in job.tables:
+            granted = min(
+                granted, (table.first + table.span.max_pages) * config.page_size - job.num_scheduled
+            )
+        while granted > 0 and pool.num_missing(job, job.num_scheduled + granted) > pool.num_available:
+            granted -= 1
         if granted > 0:
-            num_pages = config.pages_for(job.num_scheduled + granted) - len(job.pages)
-            if num_pages > 0:
-                rank.pool.extend(job, num_pages)
+            pool.extend(job, job.num_scheduled + granted)
+            job.num_covered = 0  # its window moves with the drafts that are accepted
             num_spare -= granted
             items[index] = item._replace(
                 num_tokens=1 + granted, num_samples=1 + granted, pages=job.planned_pages

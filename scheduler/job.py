@@ -7,12 +7,22 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, Self
 
+from pagejax.scheduler.cache.spans import Span
 from pagejax.scheduler.policy import Standing
 from pagejax.scheduler.request import Request
 
 Order = tuple[Any, int]  # the policy's key, then the arrival counter
 by_order = operator.attrgetter("order")
 _NO_STOPS: frozenset[int] = frozenset()  # shared, because each empty set costs 216 bytes
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Table:
+    """One span's pages of one admission."""
+
+    span: Span
+    pages: list[int]  # only grows
+    first: int  # the request holds those from here on
 
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
@@ -39,11 +49,15 @@ class Job:
     # The rest describes the latest admission. It outlives a preemption, for the step still in flight.
     rank: int | None = None
     slot: int | None = None  # None unless running
-    pages: list[int] = dataclasses.field(default_factory=list)  # only grows; each admission has a new one
-    planned_pages: Sequence[int] = ()  # the same, for plans
+    tables: list[Table] = dataclasses.field(default_factory=list)
+    planned_pages: Sequence[int] = ()  # the first table's, for plans
+    num_covered: int = 0  # its pages need no look while it has no more tokens than this
     num_scheduled: int = 0  # tokens that are cached or part of some plan
     num_settled_pages: int = 0  # leading pages that came from the prefix cache or were offered to it
-    num_owned_pages: int = 0  # pages that no request ahead in the order holds too
+    num_owned_parts: int = 0  # of the pages that no request ahead in the order holds too
+    state: int | None = None  # the row of recurrent state that its latest step writes
+    snapshot: int | None = None  # the row of its latest snapshot
+    pauses: tuple[int, ...] = ()  # positions at which its prefill leaves a snapshot
     publishes: bool = False
     is_decoding: bool = False
     is_new: bool = False  # admitted, and in no plan yet
@@ -65,6 +79,10 @@ class Job:
             num_tokens=num_prompt,
             max_len=num_prompt + int(request.max_tokens),
         )
+
+    def next_chunk_end(self) -> int:
+        """How far its prefill may go in one step."""
+        return next((pause for pause in self.pauses if pause > self.num_scheduled), self.num_tokens)
 
     def keys(self, page_size: int) -> list[bytes]:
         """The prefix-cache key of each full page. Each chains the salt and all tokens up to its end (S7)."""

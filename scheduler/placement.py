@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pagejax.scheduler.cache.spans import parts_for
 from pagejax.scheduler.job import Job
 from pagejax.scheduler.rank import Offer
 from pagejax.scheduler.waiting import WaitingQueue
@@ -50,7 +51,7 @@ def _displaced(job: Job, offer: Offer, waiting: WaitingQueue, decoding_tier: Any
     if not pinned:
         return None
     budget = rank.budget_for(job, decoding_tier)
-    num_running, num_pages = len(rank.running), rank.pool.num_available - offer.num_pages
+    num_running, num_parts = len(rank.running), rank.pool.num_available - offer.num_parts
     ahead, num_tokens = job, offer.num_tokens
     for strict in pinned:
         if strict.slot is not None:  # admitted earlier in this plan
@@ -58,9 +59,9 @@ def _displaced(job: Job, offer: Offer, waiting: WaitingQueue, decoding_tier: Any
         budget.num_spare -= 1
         budget.take(ahead, num_tokens)
         num_running += 1
-        num_pages -= config.pages_for(strict.num_tokens)
+        num_parts -= parts_for(rank.pool.spans, strict.num_tokens)
         has_tokens = budget.num_spare > 0 and not budget.is_capped_out(strict)
-        has_room = num_running < config.max_num_seqs and num_pages >= config.headroom_pages * num_running
+        has_room = num_running < config.max_num_seqs and num_parts >= rank.headroom * num_running
         if not (has_tokens and has_room):
             return strict
         ahead, num_tokens = strict, strict.num_tokens

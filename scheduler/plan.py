@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+NO_PAGE = -1
+"""In the place of a page that was behind its window when the request entered."""
+
 
 class ScheduledItem(NamedTuple):
     """One request's share of a step: its tokens `start` to `start + num_tokens`.
@@ -12,7 +15,8 @@ class ScheduledItem(NamedTuple):
       request_id: Whose tokens these are.
       start: Tokens whose KV is in `pages` before the step.
       num_tokens: Tokens that the step computes.
-      pages: Its page ids. Later plans only add to them while the request stays running.
+      pages: Its page ids. Later plans only add to them while the request stays running. With several
+        `windows` these are the ids of each page's first part, and the plan's `new_parts` has the others.
       num_samples: How many of the last positions sample: 0 in mid-prefill, else 1 plus the granted drafts.
       slot: Below `max_num_seqs`, unique on the rank, and stable while the request stays running.
       admitted: True in the first plan after each admission. `start` is then the number of cached tokens.
@@ -35,6 +39,25 @@ class Event(NamedTuple):
     reason: str
 
 
+class PartIds(NamedTuple):
+    """From this step on, `ids` are the parts from `first_part` on of one page of the request in `slot`."""
+
+    slot: int
+    page_index: int
+    first_part: int
+    ids: tuple[int, ...]
+
+
+class StateMove(NamedTuple):
+    """In this step the request in `slot` reads its state from row `source`, or zeros for None, and writes it
+    to row `target`. Until its next move it updates that row in place.
+    """
+
+    slot: int
+    source: int | None
+    target: int
+
+
 class StepPlan(NamedTuple):
     """What one rank does in one step. Before the step, perform all ranks' saves, then all ranks' loads.
 
@@ -44,6 +67,8 @@ class StepPlan(NamedTuple):
       events: The decisions behind this plan.
       page_saves: `(page, host_slot)` copies from the device to the host tier.
       page_loads: `(host_slot, page)` copies from the host tier to the device.
+      new_parts: Entries for the page tables beyond the first, with several `windows`. Copies then move parts.
+      state_moves: The requests that change their row of recurrent state.
     """
 
     scheduled: tuple[ScheduledItem, ...] = ()
@@ -51,11 +76,13 @@ class StepPlan(NamedTuple):
     events: tuple[Event, ...] = ()
     page_saves: tuple[tuple[int, int], ...] = ()
     page_loads: tuple[tuple[int, int], ...] = ()
+    new_parts: tuple[PartIds, ...] = ()
+    state_moves: tuple[StateMove, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class RankStats:
-    """One rank's occupancy. Free, cached and held pages add up to `num_pages`."""
+    """One rank's occupancy. Free, cached and held pages add up to `num_pages`; parts are rounded."""
 
     num_running: int
     num_free_pages: int

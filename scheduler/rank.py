@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.cache.host_tier import HostTier
-from pagejax.scheduler.cache.pages import PagePool, Prefix
+from pagejax.scheduler.cache.pages import PagePool
+from pagejax.scheduler.cache.prefix import Prefix, find_prefix, num_needed, pauses_of
+from pagejax.scheduler.cache.states import StatePool
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.job import Job, by_order
 from pagejax.scheduler.plan import Event, RankStats, ScheduledItem, StepPlan
+from pagejax.scheduler.reasons import admission_reason, room
 
 
 class Offer(NamedTuple):
@@ -19,7 +22,7 @@ class Offer(NamedTuple):
     rank: "Rank"
     prefix: Prefix
     victims: list[Job]  # in order
-    num_pages: int  # that the request takes from the available ones
+    num_parts: int  # that the request takes from the available ones
     num_tokens: int  # that it has to compute
 
 
@@ -30,6 +33,8 @@ class Rank:
         self.config = config
         self.index = index
         self.pool = PagePool(config, index, host_tier)
+        self.states = StatePool(config) if config.num_states else None
+        self.headroom = config.headroom_pages * len(config.windows)  # in parts
         self.running: list[Job] = []  # in order
         self.victims: list[Job] = []  # to be listed in the plan that is being made
         self.num_context_tokens = 0  # of the running requests; valid while a plan is being made
@@ -37,19 +42,25 @@ class Rank:
         self._finishing: list[Job] = []  # their last step is planned
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._events: list[tuple[Job, Event]] = []
-        # Who last lacked pages, and which page it missed first. Until that page appears, or a request comes
-        # or goes, the answer stands, so a blocked request costs nothing per step.
+        # Who last lacked pages, and which page it missed first. Until that page appears, or a request comes,
+        # goes or shrinks, the answer stands, so a blocked request costs nothing per step.
         self._refused: tuple[Job, bytes | None] | None = None
 
     def grow(self) -> None:
-        """Finds every running request the page for its next token (S2)."""
+        """Moves the windows on, and finds every running request the pages for its next step (S2)."""
         self._retire()
-        size = self.config.page_size
-        for job in [job for job in self.running if job.num_tokens > len(job.pages) * size]:
-            if job.slot is not None and not self.pool.num_available:
-                self._free_a_page_for(job)
+        pool = self.pool
+        growing = [job for job in self.running if job.num_tokens > job.num_covered]
+        for job in growing if any(self.config.windows) else ():
+            num_freed = pool.slide(job)
+            if self._refused and num_freed > pool.num_missing(job, job.num_tokens):
+                self._refused = None
+        one_page = len(self.config.windows)  # all that a decode can lack
+        for job in growing:
+            if job.slot is not None and (pool.num_available < one_page or not job.is_decoding):
+                self._make_room_for(job)
             if job.slot is not None:
-                self.pool.extend(job, 1)
+                pool.extend(job, job.num_tokens)
         self.num_context_tokens = sum([job.num_tokens for job in self.running])
 
     def decoding_tier(self) -> Any:
@@ -62,7 +73,7 @@ class Rank:
         for other in self._prefills:
             if other.order > job.order:
                 break
-            budget.take(other, other.num_tokens - other.num_scheduled)
+            budget.take(other, other.next_chunk_end() - other.num_scheduled)
         return budget
 
     def offer(self, job: Job, decoding_tier: Any) -> Offer | None:
@@ -79,14 +90,14 @@ class Rank:
         if budget.is_capped_out(job) or budget.num_spare + len(running) - first_victim < 1:
             return None
 
-        prefix = self.pool.match(job)
-        num_pages = self.pool.num_needed(job, prefix)
-        num_short = num_pages - self.pool.num_available
+        prefix = find_prefix(job, self.pool, self.states)
+        num_parts = num_needed(job, prefix, self.pool)
+        num_short = num_parts - self.pool.num_available
         if running and running[-1].order < job.order:
-            num_short += self.config.headroom_pages * len(running)
+            num_short += self.headroom * len(running)
         victims: list[Job] | None = []
         if num_short > 0 or not self._free_slots:
-            if prefix.num_awaited:
+            if prefix.is_awaited:
                 return None  # evicting would not let it in yet
             victims = self._shortest_tail(first_victim, num_short, self.pool.owners(prefix.pages))
         if victims is None:
@@ -94,20 +105,23 @@ class Rank:
             return None
         if budget.num_spare + len(victims) < 1:
             return None
-        num_cached = (len(prefix.pages) + prefix.num_on_host) * self.config.page_size
-        return Offer(self, prefix, victims, num_pages, job.num_tokens - num_cached)
+        return Offer(
+            self, prefix, victims, num_parts, job.num_tokens - prefix.num_cached * self.config.page_size
+        )
 
     def admit(self, job: Job, offer: Offer, placement: str | None) -> None:
         if offer.victims:
             needs = [] if self._free_slots else ["a slot"]
-            if offer.num_pages > self.pool.num_available:
-                needs.append(_count(offer.num_pages - self.pool.num_available, "page"))
+            if offer.num_parts > self.pool.num_available:
+                needs.append(room(offer.num_parts - self.pool.num_available, self.config))
             self._evict(offer.victims, job, " and ".join(needs))
-        self.pool.acquire(job, offer.prefix)
+        self.pool.acquire(job, offer.prefix.num_cached)
+        if self.states:
+            self.states.acquire(job)
+            job.pauses = pauses_of(job, offer.prefix, self.config.page_size) if job.publishes else ()
         if placement:
             self._events.append((job, Event("placed", job.request_id, placement)))
-        room = f"evicted {_count(len(offer.victims), 'request')}" if offer.victims else "found free room"
-        reason = f"{room}; {job.num_scheduled} of its {_count(job.num_tokens, 'token')} cached"
+        reason = admission_reason(job, len(offer.victims), offer.prefix, self.config)
         self._events.append(
             (job, Event("admitted" if job.rank is None else "resumed", job.request_id, reason))
         )
@@ -142,6 +156,24 @@ class Rank:
         self.victims, self._events = [], []
         return StepPlan(tuple(items), preempted, events)
 
+    def attach_caches(self, plan: StepPlan) -> StepPlan:
+        """Completes a plan with what `windows` and `num_states` add to it."""
+        moves = self.states.plan(self.running) if self.states else ()
+        return plan._replace(new_parts=self.pool.new_parts(), state_moves=moves)
+
+    def publish(self, job: Job, num_computed: int) -> None:
+        """Offers the cache what `job` has computed, now that it is committed (S7)."""
+        self.pool.publish(job, num_computed // self.config.page_size)
+        if self.states:
+            self.states.publish(job, num_computed)
+
+    def forget(self, job: Job) -> None:
+        """Releases a request that has ended. What it still has in flight is never published."""
+        self.release(job)
+        self.pool.forget(job)
+        if self.states:
+            self.states.forget(job)
+
     def preempt_all(self) -> None:
         self._retire()
         for job in self.running[::-1]:
@@ -149,6 +181,8 @@ class Rank:
 
     def clear_cache(self) -> None:
         self.pool.clear_cache()
+        if self.states:
+            self.states.clear_cache()
         for job in self.running:
             job.publishes = False  # whatever it computes from now on builds on pages from before
         self._refused = None
@@ -163,30 +197,40 @@ class Rank:
         self._free_slots.append(job.slot)
         job.slot = None
         self.pool.release(job)
+        if self.states:
+            self.states.release(job)
         self.num_context_tokens -= job.num_tokens
         self._refused = None
 
     def stats(self) -> RankStats:
-        return RankStats(len(self.running), len(self.pool.free), len(self.pool.idle), len(self.pool.holders))
+        per_page, num_held = len(self.config.windows), sum([job.num_owned_parts for job in self.running])
+        num_used = num_held + self.pool.num_available - len(self.pool.free)
+        held, used = -(-num_held // per_page), -(-num_used // per_page)
+        return RankStats(len(self.running), len(self.pool.free) // per_page, used - held, held)
 
     def _retire(self) -> None:
         """Steps run in order, so a request whose last step is in flight needs its room no longer (S4)."""
         while self._finishing:
             self.release(self._finishing.pop())
 
-    def _free_a_page_for(self, job: Job) -> None:
-        victims = self._shortest_tail(bisect.bisect(self.running, job.order, key=by_order), 1, {})
+    def _make_room_for(self, job: Job) -> None:
+        num_parts = self.pool.num_missing(job, job.num_tokens) - self.pool.num_available
+        if num_parts <= 0:
+            return
+        victims = self._shortest_tail(bisect.bisect(self.running, job.order, key=by_order), num_parts, {})
+        need = room(num_parts, self.config)
         if victims:
-            self._evict(victims, job, "1 page")
+            self._evict(victims, job, need)
         else:
-            self._preempt(job, "gave way: it needed 1 page, and no later request could free one")
+            enough = "one" if num_parts == 1 else "as many"
+            self._preempt(job, f"gave way: it needed {need}, and no later request could free {enough}")
 
-    def _shortest_tail(self, first: int, num_pages: int, kept: Mapping[Job, int]) -> list[Job] | None:
-        """The shortest tail of `running[first:]` that frees a slot and `num_pages`, `kept` pages aside."""
+    def _shortest_tail(self, first: int, num_parts: int, kept: Mapping[Job, int]) -> list[Job] | None:
+        """The shortest tail of `running[first:]` that frees a slot and `num_parts`, `kept` ones aside."""
         for index in reversed(range(first, len(self.running))):
             victim = self.running[index]
-            num_pages -= victim.num_owned_pages - kept.get(victim, 0)
-            if num_pages <= 0:
+            num_parts -= victim.num_owned_parts - kept.get(victim, 0)
+            if num_parts <= 0:
                 return self.running[index:]
         return None
 
@@ -202,9 +246,12 @@ class Rank:
     def _next_chunk(self, job: Job, budget: TokenBudget) -> ScheduledItem:
         assert job.slot is not None
         start, is_new = job.num_scheduled, job.is_new
-        num_tokens = budget.take(job, job.num_tokens - start)
+        num_tokens = budget.take(job, job.next_chunk_end() - start)
+        if self.states and job.publishes and start + num_tokens < job.num_tokens:
+            beyond = (start + num_tokens) % self.config.page_size
+            num_tokens -= beyond if beyond < num_tokens else 0  # a chunk that ends a page leaves a snapshot
         job.num_scheduled += num_tokens
-        job.is_new = False
+        job.is_new, job.num_covered = False, 0  # its window moves with every chunk
         num_samples = 0
         if job.num_scheduled == job.num_tokens:
             num_samples = int(job.num_tokens < job.max_len)
@@ -216,7 +263,3 @@ class Rank:
         return ScheduledItem(
             job.request_id, start, num_tokens, job.planned_pages, num_samples, job.slot, is_new
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "s")

@@ -1,6 +1,7 @@
 """The scheduler for any number of data-parallel ranks."""
 
 import itertools
+import operator
 from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from pagejax.errors import check_int
 from pagejax.scheduler.admission import Admission
 from pagejax.scheduler.cache.host_tier import HostTier
+from pagejax.scheduler.cache.spans import longest_sequence
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts, grant_drafts
 from pagejax.scheduler.job import Job
@@ -17,6 +19,8 @@ from pagejax.scheduler.policy import Standing, standing
 from pagejax.scheduler.rank import Rank
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.waiting import WaitingQueue
+
+_request_id = operator.itemgetter(0)  # of a ScheduledItem
 
 
 class _Step(NamedTuple):
@@ -42,7 +46,9 @@ class Router:
         check_int("num_ranks", num_ranks, low=1)
         self.config = config
         self.num_ranks = num_ranks
-        self._host_tier = HostTier(config.num_host_pages) if config.num_host_pages else None
+        self.max_sequence_len = longest_sequence(config)  # the tokens that one request can have room for
+        num_host_slots = config.num_host_pages * len(config.windows)
+        self._host_tier = HostTier(num_host_slots) if num_host_slots else None
         self._ranks = [Rank(config, index, self._host_tier) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
         self._jobs: dict[str, Job] = {}
@@ -89,6 +95,8 @@ class Router:
         if num_drafts:
             plans = tuple(grant_drafts(*pair, num_drafts) for pair in zip(ranks, plans, strict=True))
             has_drafts = any(item.num_samples > 1 for plan in plans for item in plan.scheduled)
+        if self.config.num_states or len(self.config.windows) > 1:
+            plans = tuple(map(Rank.attach_caches, ranks, plans))
         if self._host_tier:
             plans = self._host_tier.attach_copies(plans)
         self._in_flight.append(_Step(plans, [rank.running.copy() for rank in ranks], has_drafts))
@@ -122,7 +130,7 @@ class Router:
                     num_computed = job.num_scheduled
                     is_done = job.num_tokens == job.max_len or job.tokens[-1] in job.stop_token_ids
                 if num_computed // size > job.num_settled_pages:
-                    rank.pool.publish(job, num_computed // size)
+                    rank.publish(job, num_computed)
                 if is_done:
                     self._end(job)
                     ended.append(request_id)
@@ -164,9 +172,7 @@ class Router:
         if job.slot is None:
             self._waiting.discard(job)
         if job.rank is not None:
-            rank = self._ranks[job.rank]
-            rank.release(job)
-            rank.pool.forget(job)
+            self._ranks[job.rank].forget(job)
 
     def _standing(self, request: Request) -> Standing:
         config, num_prompt = self.config, len(request.prompt_token_ids)
@@ -175,10 +181,10 @@ class Router:
                 f"dp_rank is {request.dp_rank}, but it must be below the number of ranks, {self.num_ranks}"
             )
         num_tokens = num_prompt + max(request.max_tokens, 1) - 1
-        if config.pages_for(num_tokens) > config.num_pages:
+        if num_tokens > self.max_sequence_len:
             raise ValueError(
                 f"a prompt of {num_prompt} tokens with max_tokens={request.max_tokens} needs room for "
-                f"{num_tokens} tokens, but the KV cache holds {config.num_pages * config.page_size} "
+                f"{num_tokens} tokens, but the KV cache holds {self.max_sequence_len} "
                 f"({config.num_pages} pages of {config.page_size}): shorten the request or raise num_pages"
             )
         return standing(request, config)
@@ -188,6 +194,10 @@ class Router:
             raise ValueError("two plans are in flight: commit the older before scheduling again")
         if self._in_flight and (num_drafts or self._in_flight[0].has_drafts):
             raise ValueError("a plan with drafts overlaps with no other: commit the plan in flight first")
+        if num_drafts and self.config.num_states:
+            raise ValueError(
+                "num_drafts does not work with num_states: a state cannot forget a rejected draft"
+            )
         for count in (num_drafts or {}).values():
             check_int("num_drafts", count, low=0)
 
@@ -199,7 +209,10 @@ class Router:
             array("i", itertools.chain.from_iterable(sampled.values()))
         except (TypeError, OverflowError):
             raise ValueError("commit takes a list of integer token ids for each request id") from None
+        counts = set(map(len, sampled.values()))
         for plan, jobs in zip(plans, self._in_flight[0].jobs, strict=True):
+            if counts == {1} and all(map(sampled.__contains__, map(_request_id, plan.scheduled))):
+                continue  # the usual step, without a Python loop
             for job, item in zip(jobs, plan.scheduled, strict=True):
                 num_given = len(sampled.get(job.request_id, ()))
                 if (

@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec as P
 from pagejax.models.causal_lm import CausalLM
 from pagejax.models.context import Site, StepContext
 from pagejax.pallas_kernels import PagedBatch
-from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.attention.batch import query_lens
 from pagejax.pallas_kernels.ragged import expand_counts
-from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
+from pagejax.pallas_kernels.recurrent.batch import RecurrentBatch
 from pagejax.runtime.device import sampler
 from pagejax.runtime.device.layer_calls import LayerCalls
 from pagejax.runtime.device.setup.cache_plan import CachePlan
@@ -27,8 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class StepState(NamedTuple):
     """What stays on the devices between steps, or its shapes. The ranks' parts join along the first axis."""
 
-    caches: tuple[Buffers, ...]  # of each layer's KVCache; plain tuples are quicker to dispatch
-    page_table: Any  # int32 [slots, max_pages]; a step brings only the entries that changed
+    caches: tuple[Any, ...]  # the buffers of a CachePlan; plain tuples are quicker to dispatch
+    page_table: Any  # int32 [slots, parts * max_pages]; a step brings only the entries that changed
     last_tokens: Any  # int32 [slots], so that a step can start before the host has seen them
     hidden: Any  # [max tokens, hidden], of the latest step, for prompt logprobs
 
@@ -59,12 +58,12 @@ def forward(
     interpret: bool,
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
-    unpack = per_rank(functools.partial(_unpack, bucket), mesh)
-    page_table, batch, states, token_ids, positions, is_live, row_tokens, rows = unpack(
+    unpack = per_rank(functools.partial(_unpack, bucket, len(plan.pages.windows)), mesh)
+    page_table, pages, states, token_ids, positions, is_live, row_tokens, rows = unpack(
         buffer, state.page_table, state.last_tokens
     )
     site = Site(model.layout.platform, bucket.decode_only, interpret)
-    calls = LayerCalls(plan, model.layout, site, list(state.caches), batch, states)
+    calls = LayerCalls(plan, model.layout, site, list(state.caches), pages, states)
     hidden = model.hidden_states(token_ids, positions, StepContext(calls.attend, calls.recur, is_live))
     with jax.named_scope("sample"):
         logits = logits_at(model, hidden, row_tokens, mesh)
@@ -83,15 +82,20 @@ def logits_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh
 
 
 def _unpack(
-    bucket: Bucket, buffer: jax.Array, page_table: jax.Array, last_tokens: jax.Array
-) -> tuple[jax.Array, PagedBatch, RecurrentBatch, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+    bucket: Bucket, num_parts: int, buffer: jax.Array, page_table: jax.Array, last_tokens: jax.Array
+) -> tuple[
+    jax.Array, list[PagedBatch], RecurrentBatch, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array
+]:
     inputs = StepInputs.split(buffer, bucket)
     page_table = write_table(page_table, inputs.table_indices, inputs.table_pages)
-    batch = PagedBatch(page_table[inputs.slots], inputs.kv_lens, inputs.query_starts, inputs.num_seqs)
+    by_part = page_table.reshape(len(page_table), num_parts, -1)
+    pages = [
+        PagedBatch(by_part[inputs.slots, part], inputs.kv_lens, inputs.query_starts, inputs.num_seqs)
+        for part in range(num_parts)
+    ]
+    states = RecurrentBatch(inputs.query_starts, inputs.num_seqs, inputs.state_sources, inputs.state_targets)
 
-    lens = query_lens(batch)
-    read_slots = jnp.where(inputs.kv_lens == lens, NEW_SEQUENCE, inputs.slots)
-    states = RecurrentBatch(inputs.query_starts, inputs.num_seqs, read_slots, inputs.slots)
+    lens = query_lens(pages[0])
     seqs, indices, num_live = expand_counts(lens, bucket.num_tokens)
     is_live = jnp.arange(bucket.num_tokens) < num_live
     positions = jnp.where(is_live, (inputs.kv_lens - lens)[seqs] + indices, 0).astype(jnp.int32)
@@ -101,7 +105,7 @@ def _unpack(
     rows = inputs.row_controls.reshape(bucket.num_rows, NUM_CONTROLS)
     rows = rows.at[:, Controls._fields.index("position")].set(positions[inputs.row_tokens])
     rows = rows.at[:, Controls._fields.index("input_token")].set(token_ids[inputs.row_tokens])
-    return page_table, batch, states, token_ids, positions, is_live, inputs.row_tokens, rows
+    return page_table, pages, states, token_ids, positions, is_live, inputs.row_tokens, rows
 
 
 def _finish(

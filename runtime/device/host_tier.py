@@ -1,4 +1,4 @@
-"""The host tier of the prefix cache: moves whole pages out and back. The scheduler decides which."""
+"""The host tier of the prefix cache: moves pages out and back, part by part. The scheduler picks them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +9,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, shardings_of, to_devices
 
-Caches = tuple[Buffers, ...]
+Caches = tuple[jax.Array, ...]  # the buffers of the pages; recurrent states stay on the device
 
 _BATCH = 8  # pages per rank and transfer
 
@@ -24,7 +23,8 @@ class HostTier:
     def __init__(self, blueprint: Blueprint) -> None:
         self._by_rank = blueprint.target.by_rank
         self._batches = _abstract_batches(blueprint)
-        self._pool = [np.empty((blueprint.pool.num_host_pages, *b.shape[1:]), b.dtype) for b in self._batches]
+        num_slots = blueprint.pool.num_host_pages * len(blueprint.cache.pages.windows)
+        self._pool = [np.empty((num_slots, *b.shape[1:]), b.dtype) for b in self._batches]
         self._arriving: list[tuple[np.ndarray, Sequence[jax.Array]]] = []
 
     def save(self, read_pages: Callable[..., Any], caches: Caches, saves: Sequence[Pairs]) -> None:
@@ -60,44 +60,47 @@ def lower_read(blueprint: Blueprint) -> jax.stages.Lowered:
     groups = _buffers_by_shape(blueprint).values()
 
     def read_pages(caches: Caches, pages: jax.Array) -> list[jax.Array]:
-        buffers = jax.tree.leaves(caches)
-        return [jnp.stack([buffers[index][pages] for index in group], axis=1) for group in groups]
+        return [jnp.stack([caches[index][pages] for index in group], axis=1) for group in groups]
 
     target, (cache_spec, batch_spec) = blueprint.target, _specs(blueprint)
     in_specs, mesh = (cache_spec, P("data")), target.mesh
     sharded = jax.shard_map(read_pages, mesh=mesh, in_specs=in_specs, out_specs=batch_spec, check_vma=False)
     jitted = jax.jit(sharded, out_shardings=NamedSharding(mesh, P() if mesh.is_multi_process else batch_spec))
-    return jitted.lower(blueprint.abstract_state.caches, target.on_each_rank((_BATCH,)))
+    return jitted.lower(_abstract_pages(blueprint), target.on_each_rank((_BATCH,)))
 
 
 def lower_write(blueprint: Blueprint) -> jax.stages.Lowered:
     groups = _buffers_by_shape(blueprint).values()
 
     def write_pages(caches: Caches, pages: jax.Array, batches: list[jax.Array]) -> Any:
-        buffers, structure = jax.tree.flatten(caches)
+        buffers = list(caches)
         for group, batch in zip(groups, batches, strict=True):
             for place, index in enumerate(group):
                 buffers[index] = buffers[index].at[pages].set(batch[:, place], mode="drop")
-        return jax.tree.unflatten(structure, buffers)
+        return tuple(buffers)
 
-    caches, (cache_spec, batch_spec) = blueprint.abstract_state.caches, _specs(blueprint)
+    caches, (cache_spec, batch_spec) = _abstract_pages(blueprint), _specs(blueprint)
     in_specs, mesh = (cache_spec, P("data"), batch_spec), blueprint.target.mesh
     sharded = jax.shard_map(write_pages, mesh=mesh, in_specs=in_specs, out_specs=cache_spec, check_vma=False)
     jitted = jax.jit(sharded, donate_argnums=0, out_shardings=shardings_of(caches))
     return jitted.lower(caches, blueprint.target.on_each_rank((_BATCH,)), _abstract_batches(blueprint))
 
 
+def _abstract_pages(blueprint: Blueprint) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return blueprint.abstract_state.caches[: len(blueprint.cache.pages.rows)]
+
+
 def _buffers_by_shape(blueprint: Blueprint) -> dict[jax.ShapeDtypeStruct, list[int]]:
     """The places of each shape among the buffers of all layers. Those of one shape travel as one array."""
     groups: dict[jax.ShapeDtypeStruct, list[int]] = {}
-    for index, buffer in enumerate(jax.tree.leaves(blueprint.abstract_state.caches)):
+    for index, buffer in enumerate(_abstract_pages(blueprint)):
         groups.setdefault(buffer, []).append(index)
     return groups
 
 
 def _specs(blueprint: Blueprint) -> tuple[P, P]:
     """How the backend shards any cache, and a batch, which stacks buffers along its second axis."""
-    spec = next(iter(blueprint.cache.one_page.values())).partition_spec("data", "tensor")
+    spec = blueprint.cache.page_spec
     return spec, P("data", None, *tuple(spec)[1:])
 
 

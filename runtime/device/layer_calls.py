@@ -14,7 +14,6 @@ from pagejax.models.context import Pools, Recurrence, Site, input_axes
 from pagejax.models.layer_cache import pages_read_by, state_of
 from pagejax.models.sharding import Axes, MeshLayout
 from pagejax.pallas_kernels import KVCache, PagedBatch, paged_attention
-from pagejax.pallas_kernels.attention.backends import Buffers
 from pagejax.pallas_kernels.recurrent.batch import RecurrentBatch
 from pagejax.runtime.device.setup.cache_plan import CachePlan
 
@@ -26,8 +25,8 @@ class LayerCalls:
     plan: CachePlan
     layout: MeshLayout
     site: Site
-    buffers: list[Buffers]  # of each layer
-    pages: PagedBatch
+    buffers: list[jax.Array]
+    pages: list[PagedBatch]  # for each part of a page
     states: RecurrentBatch
 
     def attend(
@@ -41,10 +40,16 @@ class LayerCalls:
         **options: Any,
     ) -> jax.Array:
         owner, kind = pages_read_by(self.plan.layers, layer, k is not None, options.get("sliding_window"))
-        cache = dataclasses.replace(self.plan.one_page[kind], buffers=self.buffers[owner])
+        page, place = self.plan.one_page[kind], self.plan.pages.places[owner]
+        cache = dataclasses.replace(page, buffers=tuple(self.buffers[index] for index in place.buffers))
+        batch = self.pages[place.part]
+        if place.stride > 1:
+            batch = batch._replace(page_table=batch.page_table * place.stride + place.offset)
         options |= {"decode_only": self.site.decode_only, "interpret": self.site.interpret}
-        out, cache = _attend(q, k, v, sinks, cache, self.pages, self.layout.mesh, tuple(options.items()))
-        self.buffers[owner] = cache.buffers
+        shapes = tuple(buffer.shape[1:] for buffer in page.buffers)
+        out, cache = _attend(q, k, v, sinks, cache, batch, shapes, self.layout.mesh, tuple(options.items()))
+        for index, buffer in zip(place.buffers, cache.buffers, strict=True):
+            self.buffers[index] = buffer
         return jnp.asarray(out)
 
     def recur(
@@ -61,14 +66,20 @@ class LayerCalls:
             tuple(spec(*axes) for axes in input_axes(inputs, in_axes)),
             spec(*out_axes),
         )
-        out, self.buffers[layer] = _recur(
-            self.buffers[layer], self.states, inputs, fn, self.site, self.layout.mesh, specs
+        own = self.plan.pools_of[layer]
+        out, self.buffers[own] = _recur(
+            tuple(self.buffers[own]), self.states, inputs, fn, self.site, self.layout.mesh, specs
         )
         return jnp.asarray(out)
 
 
+def _reshaped(cache: KVCache, page_shapes: Sequence[tuple[int, ...]]) -> KVCache:
+    pairs = zip(cache.buffers, page_shapes, strict=True)
+    return dataclasses.replace(cache, buffers=tuple(buffer.reshape(-1, *shape) for buffer, shape in pairs))
+
+
 # Both are jitted so that the layers share one trace.
-@functools.partial(jax.jit, static_argnames=("mesh", "options"))
+@functools.partial(jax.jit, static_argnames=("page_shapes", "mesh", "options"))
 def _attend(
     q: jax.Array,
     k: jax.Array | None,
@@ -76,12 +87,17 @@ def _attend(
     sinks: jax.Array | None,
     cache: KVCache,
     batch: PagedBatch,
+    page_shapes: tuple[tuple[int, ...], ...],  # the buffers may be stored in another layer's
     mesh: Mesh,
     options: tuple[tuple[str, Any], ...],
 ) -> tuple[jax.Array, KVCache]:
     def on_shard(qkv: Any, sinks: Any, cache: KVCache, batch: PagedBatch) -> tuple[jax.Array, KVCache]:
         (q, k, v), batch = qkv, batch._replace(num_seqs=batch.num_seqs[0])
-        return paged_attention(q, k, v, cache, batch, sinks=sinks, **dict(options))
+        stored_shapes = [buffer.shape[1:] for buffer in cache.buffers]
+        out, cache = paged_attention(
+            q, k, v, _reshaped(cache, page_shapes), batch, sinks=sinks, **dict(options)
+        )
+        return out, _reshaped(cache, stored_shapes)
 
     if k is not None and (copies := mesh.shape["tensor"] // k.shape[1]) > 1:  # fewer KV heads than shards
         k, v = jax.tree.map(lambda x: jnp.repeat(x, copies, axis=1), (k, v))

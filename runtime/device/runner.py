@@ -109,10 +109,11 @@ class Runner:
     def _prepare(self, step: PackedStep) -> None:
         """Brings the device what newly admitted sequences need."""
         if self._host_tier and (any(step.page_saves) or any(step.page_loads)):
-            caches = self._state.caches
+            num_paged = len(self._blueprint.cache.pages.rows)
+            caches, states = self._state.caches[:num_paged], self._state.caches[num_paged:]
             self._host_tier.save(self.programs["read_pages", None], caches, step.page_saves)
             caches = self._host_tier.load(self.programs["write_pages", None], caches, step.page_loads)
-            self._state = self._state._replace(caches=caches)
+            self._state = self._state._replace(caches=caches + states)
         for chunk in in_chunks(step.table_writes, TABLE_WRITES):
             page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))
             self._state = self._state._replace(page_table=page_table)

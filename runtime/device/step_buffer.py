@@ -29,6 +29,8 @@ class StepInputs(NamedTuple):
     kv_lens: Any  # [seqs]
     slots: Any  # [seqs]
     continues: Any  # [seqs], 1 where the input is the slot's last sampled token, which is on the device
+    state_sources: Any  # [seqs], the row of recurrent state that each reads
+    state_targets: Any  # [seqs], and the one that it writes
     token_ids: Any  # [tokens]
     table_indices: Any  # [table writes], into the flattened page table; out of range for padding
     table_pages: Any  # [table writes]
@@ -38,7 +40,7 @@ class StepInputs(NamedTuple):
     @staticmethod
     def sizes(bucket: Bucket) -> tuple[int, ...]:
         tokens, seqs, rows, writes, _ = bucket
-        return 1, seqs + 1, seqs, seqs, seqs, tokens, writes, writes, rows, rows * NUM_CONTROLS
+        return 1, seqs + 1, *[seqs] * 5, tokens, writes, writes, rows, rows * NUM_CONTROLS
 
     @classmethod
     def split(cls, buffer: np.ndarray | jax.Array, bucket: Bucket) -> "StepInputs":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE
 from pagejax.runtime.device.runner import Needs, PackedStep
 from pagejax.runtime.device.sampler import IN_PROMPT, IS_STOP, ONE_OUTPUT, TokenTables
 from pagejax.runtime.device.setup.blueprint import Blueprint
@@ -37,6 +38,7 @@ class Packer:
         self._needs = np.zeros(slots, np.int32)
         self._num_pages = np.zeros(slots, np.int32)  # entries of its row of the page table that are written
         self._has_token = np.zeros(slots, bool)  # its next input is the token that it sampled last
+        self._state_rows = np.zeros(slots, np.int32)  # the row of recurrent state that it wrote last
         self._padding_controls = Controls().encode()
 
     def pack(
@@ -54,7 +56,9 @@ class Packer:
             for index in np.flatnonzero(numbers[rank][-1]).tolist():
                 self._admit(step, rank, plan.scheduled[index].slot, own[index])
             scored = self._pack_tokens(step, rank, inputs, plan.scheduled, numbers[rank], own, drafts)
-            self._pack_pages(step, rank, inputs, plan.scheduled, numbers[rank])
+            self._pack_pages(step, rank, inputs, plan, numbers[rank])
+            if self._blueprint.num_states:
+                self._pack_states(rank, inputs, plan)
             rows.append(RankRows(self._pack_rows(step, rank, inputs, numbers[rank], own), scored))
         return step, rows
 
@@ -117,26 +121,23 @@ class Packer:
         return scored
 
     def _pack_pages(
-        self,
-        step: PackedStep,
-        rank: int,
-        inputs: StepInputs,
-        items: tuple[ScheduledItem, ...],
-        numbers: np.ndarray,
+        self, step: PackedStep, rank: int, inputs: StepInputs, plan: StepPlan, numbers: np.ndarray
     ) -> None:
         starts, counts, _, slots, _ = numbers
         written, needed = self._num_pages[rank, slots], self._blueprint.cache.pages_for(starts + counts)
         self._num_pages[rank, slots] = np.maximum(written, needed)
         indices: list[int] = []
         pages: list[int] = []
+        width, num_parts = self._blueprint.table_width, len(self._blueprint.cache.pages.windows)
         for index in np.flatnonzero(needed > written).tolist():
-            first, end, row = (
-                int(written[index]),
-                int(needed[index]),
-                items[index].slot * self._blueprint.table_width,
-            )
+            item, first, end = plan.scheduled[index], int(written[index]), int(needed[index])
+            row = item.slot * num_parts * width
             indices += range(row + first, row + end)
-            pages += items[index].pages[first:end]
+            pages += item.pages[first:end]
+        for slot, index, first_part, ids in plan.new_parts:
+            start = (slot * num_parts + first_part) * width + index
+            indices += range(start, start + len(ids) * width, width)
+            pages += ids
         num_fitting = min(len(pages), step.bucket.num_table_writes)
         inputs.table_indices[:num_fitting], inputs.table_pages[:num_fitting] = (
             indices[:num_fitting],
@@ -144,6 +145,12 @@ class Packer:
         )
         inputs.table_indices[num_fitting:] = OUT_OF_RANGE
         step.table_writes.append(list(zip(indices[num_fitting:], pages[num_fitting:], strict=True)))
+
+    def _pack_states(self, rank: int, inputs: StepInputs, plan: StepPlan) -> None:
+        sources, targets = self._state_rows[rank].copy(), self._state_rows[rank]
+        for slot, source, target in plan.state_moves:
+            sources[slot], targets[slot] = NEW_SEQUENCE if source is None else source, target
+        inputs.state_sources[:], inputs.state_targets[:] = sources[inputs.slots], targets[inputs.slots]
 
     def _pack_rows(
         self, step: PackedStep, rank: int, inputs: StepInputs, numbers: np.ndarray, own: list[Sample]

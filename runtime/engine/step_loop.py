@@ -166,8 +166,10 @@ def make_router(blueprint: Blueprint) -> Router:
         max_num_batched_tokens=blueprint.batch.max_num_batched_tokens,
         policy=options.scheduling_policy,
         headroom_pages=options.headroom_pages,
-        enable_prefix_caching=options.enable_prefix_caching and not blueprint.cache.has_state,
+        enable_prefix_caching=options.enable_prefix_caching,
         num_host_pages=blueprint.pool.num_host_pages,
+        windows=blueprint.cache.pages.windows,
+        num_states=blueprint.num_states,
         **{name: getattr(options, name) for name in optional if getattr(options, name) is not None},
     )
     return Router(config, blueprint.target.num_ranks)

@@ -69,6 +69,9 @@ class EngineOptions:
     kv_cache_dtype: str = _option("auto", str, "auto is the same as dtype.", choices=("auto", "int8", "fp8"))
     enable_prefix_caching: bool = _option(True, bool, "Reuse the KV pages of prompts that start alike.")
     host_cache_gb: float = _option(0.0, float, "Host memory for pages evicted from the prefix cache.", low=0)
+    num_state_snapshots: int | None = _option(
+        None, int, "Hybrid models: recurrent states that the prefix cache keeps per rank. Default: by memory."
+    )
 
     max_num_seqs: int | None = _option(None, int, "Running sequences per rank. Default: by device.")
     max_num_batched_tokens: int | None = _option(None, int, "Tokens per step and rank. Default: by device.")
@@ -118,6 +121,14 @@ class EngineOptions:
             raise ValueError("max_background_prefill_tokens has no effect under fcfs: nothing is background.")
         if self.host_cache_gb and not self.enable_prefix_caching:
             raise ValueError("host_cache_gb extends the prefix cache, so it needs enable_prefix_caching.")
+        if self.num_state_snapshots and not self.enable_prefix_caching:
+            raise ValueError(
+                "num_state_snapshots is part of the prefix cache: it needs enable_prefix_caching."
+            )
+        if self.num_state_snapshots and self.num_state_snapshots < (self.max_num_seqs or 0):
+            raise ValueError(
+                "num_state_snapshots must be at least max_num_seqs: each sequence keeps its latest."
+            )
         if self.tokenizer and self.skip_tokenizer_init:
             raise ValueError("Give tokenizer or skip_tokenizer_init, not both.")
         if self.num_pages and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:

@@ -1,1 +1,1 @@
-"""Which request holds which page, the prefix cache, and its tier in host memory."""
+"""Which request holds which page and state, the prefix cache, and its tier in host memory."""

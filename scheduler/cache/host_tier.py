@@ -1,44 +1,44 @@
 """The host tier: pages that the prefix cache evicted, kept in host memory for all ranks."""
 
-import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pagejax.scheduler.plan import StepPlan
 
 
 class HostTier:
-    """Maps page keys to host slots, least recently used first out, and lists the copies of a plan."""
+    """Maps page keys to a host slot for each part, least recently used first out. Lists a plan's copies."""
 
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
-        self._slots: OrderedDict[bytes, int] = OrderedDict()
+        self._slots: OrderedDict[bytes, list[int]] = OrderedDict()
+        self._num_touched = 0  # the slots from here on are free, as are those in `_free`
+        self._free: list[int] = []
         # A plan's saves run before its loads, so a slot that it loads from is kept from being saved to.
-        self._reserved: dict[bytes, int] = {}
+        self._reserved: dict[bytes, list[int]] = {}
         self._saves: dict[int, tuple[int, int]] = {}  # slot -> (rank, page); only the last save counts
         self._loads: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by rank
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._slots or key in self._reserved
 
-    def match(self, keys: Iterable[bytes]) -> int:
-        """How many of the leading keys are here."""
-        return sum(1 for _ in itertools.takewhile(self.__contains__, keys))
-
-    def save(self, key: bytes, rank: int, page: int) -> None:
+    def save(self, key: bytes, rank: int, parts: Sequence[int]) -> None:
         if key in self:
             if key in self._slots:
                 self._slots.move_to_end(key)
             return
-        slot = len(self._slots) + len(self._reserved)
-        if slot == self._num_slots:
-            if not self._slots:
+        while len(self._free) < len(parts):
+            if self._num_touched < self._num_slots:
+                self._free.append(self._num_touched)
+                self._num_touched += 1
+            elif self._slots:
+                self._free += self._slots.popitem(last=False)[1]
+            else:
                 return
-            _, slot = self._slots.popitem(last=False)
-        self._slots[key] = slot
-        self._saves[slot] = (rank, page)
+        self._slots[key] = slots = [self._free.pop() for _ in parts]
+        self._saves.update((slot, (rank, part)) for slot, part in zip(slots, parts, strict=True))
 
-    def reserve(self, keys: Iterable[bytes]) -> list[int]:
+    def reserve(self, keys: Iterable[bytes]) -> list[list[int]]:
         """The slots of `keys`, safe from saves until the plan is complete."""
         slots = []
         for key in keys:
@@ -47,8 +47,8 @@ class HostTier:
             slots.append(self._reserved[key])
         return slots
 
-    def load(self, slots: Iterable[int], rank: int, pages: Iterable[int]) -> None:
-        self._loads[rank].extend(zip(slots, pages, strict=False))
+    def load(self, slots: Iterable[int], rank: int, parts: Iterable[int]) -> None:
+        self._loads[rank].extend(zip(slots, parts, strict=True))
 
     def attach_copies(self, plans: Iterable[StepPlan]) -> tuple[StepPlan, ...]:
         """Completes one step's plans with the copies that were asked for while they were made."""
@@ -67,3 +67,4 @@ class HostTier:
 
     def clear(self) -> None:
         self._slots.clear()
+        self._num_touched, self._free = 0, []

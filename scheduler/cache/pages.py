@@ -1,23 +1,14 @@
 """One rank's pages and its prefix cache (S6, S7)."""
 
 import bisect
-import itertools
 from collections import Counter, OrderedDict
-from typing import NamedTuple
 
 from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.page_ids import PageIds
+from pagejax.scheduler.cache.spans import Span, spans_of
 from pagejax.scheduler.config import SchedulerConfig
-from pagejax.scheduler.job import Job, by_order
-
-
-class Prefix(NamedTuple):
-    """What a waiting request need not compute: `pages`, then either awaited pages or host pages."""
-
-    pages: list[int]
-    num_awaited: int = 0  # being computed by a request ahead in the order
-    num_on_host: int = 0
-    next_key: bytes | None = None  # the first key that is not on the device
+from pagejax.scheduler.job import Job, Table, by_order
+from pagejax.scheduler.plan import NO_PAGE, PartIds
 
 
 class PagePool:
@@ -25,137 +16,203 @@ class PagePool:
 
     A held page is owned by its first holder in the order. Evicting a tail of the order therefore frees
     exactly the pages that the tail owns, and nobody has to count them.
+
+    Room is counted in parts, of which a page has one unless the config has several `windows`. Any free parts
+    make up a span's share of a page, which is then cached and held under the id of the first.
     """
 
     def __init__(self, config: SchedulerConfig, rank: int, host_tier: HostTier | None) -> None:
-        self._config = config
+        self.config, self.spans, self.host_tier = config, spans_of(config), host_tier
         self._rank = rank
-        self._host_tier = host_tier
-        self.free = list(reversed(range(config.num_pages)))
-        # Least recently used first. A page that a step in flight still fills maps to its writer.
-        self.idle: OrderedDict[int, Job | None] = OrderedDict()
+        self.free = list(reversed(range(config.num_parts)))
+        # Least recently used first. A page that a step in flight still fills maps to its place in a table.
+        self.idle: OrderedDict[int, tuple[Table, int] | None] = OrderedDict()
         self.holders: dict[int, list[Job]] = {}  # in order
+        self.num_available = config.num_parts  # free or idle
         self.page_of: dict[bytes, int] = {}
+        self.claims: dict[bytes, list[Job]] = {}  # who is computing the page with this key, in order
         self._key_of: dict[int, bytes] = {}
-        self._claims: dict[bytes, list[Job]] = {}  # who is computing the page with this key, in order
+        self._parts: dict[int, tuple[int, ...]] = {}  # of the pages that have several
+        self._unplanned: dict[Job, list[tuple[int, int, tuple[int, ...]]]] = {}  # for `new_parts`
 
-    @property
-    def num_available(self) -> int:
-        return len(self.free) + len(self.idle)
-
-    def match(self, job: Job) -> Prefix:
-        if not self._config.enable_prefix_caching or job.skips_cache:
-            return Prefix([])
-        size = self._config.page_size
-        keys = job.keys(size)
-        limit = (job.num_tokens - 1) // size  # the last token is always computed, for its logits
-        found = itertools.takewhile(self.page_of.__contains__, itertools.islice(keys, limit))
-        pages = list(map(self.page_of.__getitem__, found))
-        end = len(pages)
-        if end == limit:
-            return Prefix(pages)
-        while end < limit and keys[end] in self._claims and self._claims[keys[end]][0].order < job.order:
-            end += 1
-        num_awaited = end - len(pages)
-        num_on_host = self._host_tier.match(keys[end:limit]) if self._host_tier and not num_awaited else 0
-        return Prefix(pages, num_awaited, num_on_host, keys[len(pages)])
-
-    def num_needed(self, job: Job, prefix: Prefix) -> int:
-        """By how much admitting `job` would lower `num_available`."""
-        num_held = sum(map(self.holders.__contains__, prefix.pages))
-        return self._config.pages_for(job.num_tokens) - num_held - prefix.num_awaited
+    def count_parts(self, pages: list[int]) -> int:
+        return sum([len(self._parts_of(page)) for page in pages]) if self._parts else len(pages)
 
     def owners(self, pages: list[int]) -> Counter[Job]:
-        return Counter(self.holders[page][0] for page in pages if page in self.holders)
+        """How many parts of these pages each request owns."""
+        counts: Counter[Job] = Counter()
+        for page in filter(self.holders.__contains__, pages):
+            counts[self.holders[page][0]] += len(self._parts_of(page))
+        return counts
 
-    def acquire(self, job: Job, prefix: Prefix) -> None:
-        """Gives `job` the pages for all its tokens, starting with `prefix`."""
-        num_hits = len(prefix.pages)
-        job.pages = prefix.pages.copy()
-        job.num_settled_pages = num_hits
-        job.num_scheduled = (num_hits + prefix.num_on_host) * self._config.page_size
-        job.publishes = self._config.enable_prefix_caching
-        for page in prefix.pages:
-            self._share(page, job)
-        missing = job.keys(self._config.page_size)[num_hits:] if job.publishes else []
-        for key in missing:
-            bisect.insort(self._claims.setdefault(key, []), job, key=by_order)
-        slots = self._host_tier.reserve(missing[: prefix.num_on_host]) if self._host_tier else []
-        self.extend(job, self._config.pages_for(job.num_tokens) - num_hits)
-        if self._host_tier:
-            self._host_tier.load(slots, self._rank, job.pages[num_hits:])
+    def acquire(self, job: Job, num_cached: int) -> None:
+        """Gives `job` the pages for its tokens, of which the first `num_cached` come from the cache."""
+        job.num_scheduled = num_cached * self.config.page_size
+        job.publishes = self.config.enable_prefix_caching
+        keys = job.keys(self.config.page_size) if job.publishes else []
+        job.tables, on_host = [], []
+        for span in self.spans:
+            first = span.first_page(job.num_scheduled)
+            job.tables.append(table := Table(span, [NO_PAGE] * first, first))
+            for index, key in enumerate(span.tagged(keys[first:num_cached]), first):
+                table.pages.append(page := self.page_of.get(key, NO_PAGE))
+                if page == NO_PAGE:
+                    on_host.append((table, index, key))
+                else:
+                    self._share(page, job, table, index)
+        job.num_settled_pages = min((index for _, index, _ in on_host), default=num_cached)
+        for key in keys[job.num_settled_pages :]:
+            bisect.insort(self.claims.setdefault(key, []), job, key=by_order)
+        if self.host_tier:
+            slots = self.host_tier.reserve([key for _, _, key in on_host])
+            for (table, index, _), own in zip(on_host, slots, strict=True):
+                table.pages[index] = page = self._take(job, table.span, index)
+                self.host_tier.load(own, self._rank, self._parts_of(page))
+        self.extend(job, job.num_tokens)
+        job.planned_pages = PageIds(job.tables[0].pages)
 
-    def extend(self, job: Job, num_pages: int) -> None:
-        for _ in range(num_pages):
-            page = self.free.pop() if self.free else self._evict()
-            self.holders[page] = [job]
-            job.pages.append(page)
-        job.planned_pages = PageIds(job.pages)
-        job.num_owned_pages += num_pages
+    def num_missing(self, job: Job, num_tokens: int) -> int:
+        """The parts that `extend` would take."""
+        total = 0
+        for table in job.tables:
+            total += table.span.num_parts * max(
+                0, table.span.end_page(table.first, num_tokens) - len(table.pages)
+            )
+        return total
+
+    def extend(self, job: Job, num_tokens: int) -> None:
+        """Finds pages for this many tokens, or with a window for those that the next step can reach."""
+        size = self.config.page_size
+        num_pages = -(-num_tokens // size)
+        job.num_covered = num_pages * size
+        for table in job.tables:
+            span, pages = table.span, table.pages
+            end = span.end_page(table.first, num_tokens) if span.window else num_pages
+            if len(pages) < end:
+                while len(pages) < end:
+                    pages.append(self._take(job, span, len(pages)))
+                if not span.first_part:
+                    job.planned_pages = PageIds(pages)
+
+    def slide(self, job: Job) -> int:
+        """Takes back the pages that no window of `job` will reach again, and counts their parts."""
+        total = 0
+        for table in job.tables:
+            if table.span.window and (first := table.span.first_page(job.num_scheduled)) > table.first:
+                self._let_go(job, table, range(table.first, first))
+                total += table.span.num_parts * (first - table.first)
+                table.first = first
+        return total
 
     def release(self, job: Job) -> None:
         """Takes back all of `job`'s pages, last first, so that a prefix outlives what follows it."""
-        num_written = job.num_scheduled // self._config.page_size if job.publishes else 0
-        self._drop_claims(job, num_written, len(job.page_keys))
-        for index in reversed(range(len(job.pages))):
-            page = job.pages[index]
-            holders = self.holders[page]
-            if len(holders) > 1:
-                if holders[0] is job:
-                    holders[1].num_owned_pages += 1
-                holders.remove(job)
-                continue
-            del self.holders[page]
-            if job.num_settled_pages <= index < num_written:
-                self.idle[page] = job
-            # A duplicate enters now if the page that it lost to has been evicted since.
-            elif page in self._key_of or (index < num_written and self._enter(page, job.page_keys[index])):
-                self.idle[page] = None
-            else:
-                self.free.append(page)
-        job.num_owned_pages = 0
+        self._drop_claims(job, self._num_written(job), len(job.page_keys))
+        self._unplanned.pop(job, None)
+        for table in job.tables:
+            self._let_go(job, table, range(table.first, len(table.pages))[::-1])
+            table.first = len(table.pages)
+
+    def new_parts(self) -> tuple[PartIds, ...]:
+        """What the running requests got since the last call, but for their `pages`."""
+        unplanned, self._unplanned = self._unplanned, {}
+        new = tuple.__new__  # twice as fast as calling the class
+        return tuple([new(PartIds, (job.slot, *each)) for job, own in unplanned.items() for each in own])
 
     def publish(self, job: Job, num_pages: int) -> None:
         """Offers the first `num_pages` of `job` to the cache, now that they are committed."""
         first, job.num_settled_pages = job.num_settled_pages, num_pages
         if not job.publishes:
             return
-        keys = job.keys(self._config.page_size)
+        keys = job.keys(self.config.page_size)
         self._drop_claims(job, first, num_pages)
-        for index in range(first, num_pages):
-            page = job.pages[index]
-            if job.slot is not None:
-                self._enter(page, keys[index])
-            elif self.idle.get(page) is job:  # released, and not handed out again (S6)
-                self.idle[page] = None
-                if not self._enter(page, keys[index]):
-                    self._discard(page)
+        for table in job.tables:
+            for index in range(first, num_pages):
+                page, key = table.pages[index], keys[index] + table.span.tag
+                if index >= table.first:
+                    self._enter(page, key)
+                elif self.idle.get(page) == (table, index):  # let go, and not handed out again (S6)
+                    self.idle[page] = None
+                    if not self._enter(page, key):
+                        self._discard(page)
 
     def forget(self, job: Job) -> None:
         """Gives up on what an ended, released request still has in flight."""
         self._drop_claims(job, job.num_settled_pages, len(job.page_keys))
-        for page in job.pages[job.num_settled_pages :]:
-            if self.idle.get(page) is job:
-                self._discard(page)
+        for table in job.tables:
+            for index in range(job.num_settled_pages, len(table.pages)):
+                if self.idle.get(table.pages[index]) == (table, index):
+                    self._discard(table.pages[index])
 
     def clear_cache(self) -> None:
-        self.free.extend(self.idle)
-        for table in (self.idle, self.page_of, self._key_of, self._claims):
+        for page in list(self.idle):
+            self._discard(page)
+        for table in (self.page_of, self._key_of, self.claims):
             table.clear()
 
-    def _share(self, page: int, job: Job) -> None:
-        holders = self.holders.get(page)
+    def _parts_of(self, page: int) -> tuple[int, ...]:
+        return self._parts.get(page) or (page,)
+
+    def _num_written(self, job: Job) -> int:
+        return job.num_scheduled // self.config.page_size if job.publishes else 0
+
+    def _take(self, job: Job, span: Span, index: int) -> int:
+        free, count = self.free, span.num_parts
+        while len(free) < count:
+            self._evict()
+        page = free[-1]
+        if not span.first_part:
+            free.pop()
+        else:
+            parts = tuple(free[: -count - 1 : -1])
+            self._unplanned.setdefault(job, []).append((index, span.first_part, parts))
+            if count > 1:
+                self._parts[page] = parts
+            del free[-count:]
+        self.holders[page] = [job]
+        self.num_available -= count
+        job.num_owned_parts += count
+        return page
+
+    def _share(self, page: int, job: Job, table: Table, index: int) -> None:
+        holders, count = self.holders.get(page), table.span.num_parts
+        if table.span.first_part:
+            self._unplanned.setdefault(job, []).append((index, table.span.first_part, self._parts_of(page)))
         if holders is None:
             del self.idle[page]
             self.holders[page] = [job]
-            job.num_owned_pages += 1
+            self.num_available -= count
+            job.num_owned_parts += count
         elif holders[-1].order < job.order:
             holders.append(job)
         else:
             bisect.insort(holders, job, key=by_order)
             if holders[0] is job:
-                holders[1].num_owned_pages -= 1
-                job.num_owned_pages += 1
+                holders[1].num_owned_parts -= count
+                job.num_owned_parts += count
+
+    def _let_go(self, job: Job, table: Table, indices: range) -> None:
+        num_written, count = self._num_written(job), table.span.num_parts
+        for index in indices:
+            page = table.pages[index]
+            holders = self.holders[page]
+            if holders[0] is job:
+                job.num_owned_parts -= count
+                if len(holders) > 1:
+                    holders[1].num_owned_parts += count
+            holders.remove(job)
+            if holders:
+                continue
+            del self.holders[page]
+            self.num_available += count
+            if page in self._key_of:
+                self.idle[page] = None
+            elif job.num_settled_pages <= index < num_written:
+                self.idle[page] = table, index
+            # A duplicate enters now if the page that it lost to has been evicted since.
+            elif index < num_written and self._enter(page, job.page_keys[index] + table.span.tag):
+                self.idle[page] = None
+            else:
+                self.free += self._parts.pop(page, (page,))
 
     def _enter(self, page: int, key: bytes) -> bool:
         if key in self.page_of:
@@ -164,23 +221,23 @@ class PagePool:
         self._key_of[page] = key
         return True
 
-    def _evict(self) -> int:
-        page, _ = self.idle.popitem(last=False)
+    def _evict(self) -> None:
+        page = next(iter(self.idle))
         key = self._key_of.pop(page, None)
         if key is not None:
             del self.page_of[key]
-            if self._host_tier:
-                self._host_tier.save(key, self._rank, page)
-        return page
+            if self.host_tier:
+                self.host_tier.save(key, self._rank, self._parts_of(page))
+        self._discard(page)
 
     def _discard(self, page: int) -> None:
         del self.idle[page]
-        self.free.append(page)
+        self.free += self._parts.pop(page, (page,))
 
     def _drop_claims(self, job: Job, first: int, end: int) -> None:
         for key in job.page_keys[first:end]:
-            claimants = self._claims.get(key)
+            claimants = self.claims.get(key)
             if claimants and job in claimants:
                 claimants.remove(job)
                 if not claimants:
-                    del self._claims[key]
+                    del self.claims[key]

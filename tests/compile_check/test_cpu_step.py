@@ -7,8 +7,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels.cpu import build
+from pagejax.runtime.device.setup.blueprint import draw_up
+from pagejax.runtime.values.options import EngineOptions
 from tests.compile_check import hlo
 from tests.compile_check.shapes import TINY, blueprint, lower_step
+from tests.support.mixed_model import mixed_model
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's compiler")
 
@@ -46,6 +49,14 @@ def test_a_sharded_step_gathers_neither_weights_nor_cache(tmp_path):
     assert hlo.collectives(compiled)
     assert not hlo.gathered_weights(compiled)
     assert not hlo.gathered_caches(compiled, engine.abstract_state.caches)
+
+
+@pytest.mark.parametrize("bucket", [0, pytest.param(-1, marks=pytest.mark.slow)])
+def test_layers_that_share_buffers_in_other_shapes(tmp_path, bucket):
+    mixed_model(tmp_path, ("narrow", "window", "shared", "narrow", "window"))
+    engine = draw_up(EngineOptions(model=tmp_path, load_format="dummy", num_pages=NUM_PAGES))
+    assert len(engine.abstract_state.caches) == 2
+    assert_step_is_in_place(engine, engine.batch.buckets[bucket])
 
 
 def write(cache):

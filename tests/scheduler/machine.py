@@ -27,6 +27,18 @@ WORLDS = {
     "cache": [(True, 0), (True, 0), (True, 2), (True, 8), (False, 0)],
     "max_background_prefill_tokens": [None, 1, 3],
 }
+# The windows of a page's parts, and the spare rows of a model with recurrent state.
+ORDINARY = ((None,), None)
+CACHES = {
+    "windows": [
+        ((None, 3), None),
+        ((None, 2, 2, 2), None),
+        ((None, 1, 5, 5), None),
+        ((4,), None),
+        ((3, 3), None),
+    ],
+    "states": [((None,), 0), ((None,), 1), ((None,), 6), ((None, 3, 3), 2)],
+}
 REQUESTS = {
     "stem": [0, 0, 1, 2],
     "stem_length": [0, 2, 4, 5, 8],
@@ -49,11 +61,14 @@ def one_of_each(choices):
 class Driver:
     """Turns any choice of values into a legal call."""
 
-    def __init__(self, spare_tokens, cache, **options):
+    def __init__(self, spare_tokens, cache, kind=ORDINARY, **options):
+        windows, spare_rows = kind
         self.world = World(
             max_num_batched_tokens=options["max_num_seqs"] + spare_tokens,
             enable_prefix_caching=cache[0],
             num_host_pages=cache[1],
+            windows=windows,
+            num_states=0 if spare_rows is None else options["max_num_seqs"] * (1 + cache[0]) + spare_rows,
             aging_seconds=3,
             default_deadline_seconds=6,
             **options,
@@ -61,7 +76,7 @@ class Driver:
 
     def add(self, stem, stem_length, tail, max_tokens, priority, deadline, dp_rank, **options):
         world, config = self.world, self.world.config
-        capacity, now = config.num_pages * config.page_size, world.num_planned
+        capacity, now = world.router.max_sequence_len, world.num_planned
         prompt = [stem] * stem_length + list(tail) or [stem]
         del prompt[capacity:]
         world.add(
@@ -91,14 +106,19 @@ class Driver:
     def drain(self, overlap):
         self.step(overlap=False)  # lands any plan with drafts
         self.world.drain(overlap)
+        self.world.reset_prefix_cache()
+        free = {rank.num_free_pages for rank in self.world.router.stats().ranks}
+        assert free == {self.world.config.num_pages}, "S6: a part of a page leaked"
 
     def speculate(self, num_drafts, num_right):
         while self.world.in_flight:
             self.world.commit()
-        self.world.schedule(dict.fromkeys(self.world.live, (num_drafts, num_right)))
+        drafters = () if self.world.config.num_states else self.world.live
+        self.world.schedule(dict.fromkeys(drafters, (num_drafts, num_right)))
 
 
 REQUEST = one_of_each(REQUESTS)
+WORLD = one_of_each(WORLDS | {"kind": [ORDINARY] * 9 + CACHES["windows"] + CACHES["states"]})
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -107,7 +127,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     driver = None
 
-    @initialize(options=one_of_each(WORLDS), requests=st.lists(REQUEST, min_size=3, max_size=6))
+    @initialize(options=WORLD, requests=st.lists(REQUEST, min_size=3, max_size=6))
     def create(self, options, requests):
         self.driver = Driver(**options)
         for request in requests:
@@ -161,14 +181,14 @@ def run_machine(max_examples, shrink=True):
     run_state_machine_as_test(SchedulerMachine, settings=settings)
 
 
-def random_walk(seed):
+def random_walk(seed, caches=None):
     """The same moves with even odds and no shrinking, which reaches rare states sooner."""
     rng = random.Random(seed)
 
     def pick(choices):
         return {name: rng.choice(values) for name, values in choices.items()}
 
-    driver = Driver(**pick(WORLDS))
+    driver = Driver(**pick(WORLDS), kind=rng.choice(CACHES[caches]) if caches else ORDINARY)
     world = driver.world
     moves = {
         lambda: len(world.live) < 12 and driver.add(**pick(REQUESTS)): 30,

@@ -3,6 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+from tests.scheduler.holdings import held_in, kept, pauses_in, places_needed, window_position
+
 
 def key_and_tier(request, config):
     if callable(config.policy):
@@ -25,10 +27,16 @@ class Row(NamedTuple):
     num_tokens: int
     pages: set
     admitted: bool
+    pauses: list
 
     @property
     def is_complete(self):
         return self.start + self.num_tokens == len(self.entry.tokens)
+
+    @property
+    def is_content(self):
+        """Whether it got all the tokens that it wants in this step."""
+        return self.is_complete or self.start + self.num_tokens in self.pauses
 
 
 def check_plans(world, plans, drafts):
@@ -61,6 +69,8 @@ def check_items(world, rank, plan, drafts):
 
     explained = {(event.kind, event.request_id) for event in plan.events if event.reason}
     decisions = {("preempted", name) for name in plan.preempted}
+    holdings = {i.slot: held_in(config, world.live[i.request_id], i, plan) for i in plan.scheduled}
+    assert {each.slot for each in plan.new_parts} <= slots, "S6: pages for nobody"
     for item in plan.scheduled:
         entry, num_drafts = world.live[item.request_id], max(item.num_samples - 1, 0)
         request, end = entry.request, item.start + item.num_tokens - num_drafts
@@ -68,7 +78,12 @@ def check_items(world, rank, plan, drafts):
         assert item.start < end <= len(entry.tokens), "S4: at least one token, and none that is unknown"
         assert (item.num_samples > 0) == (end == len(entry.tokens) and num_left > 0), "S4: who samples"
         assert item.num_samples <= num_left and num_drafts <= drafts.get(item.request_id, (0,))[0], "drafts"
-        assert len(set(item.pages)) == len(item.pages) >= config.pages_for(len(entry.tokens)), "S5: pages"
+        held, position = holdings[item.slot], item.start if item.admitted else window_position(config, entry)
+        assert held.keys() >= places_needed(config, position, len(entry.tokens)), "S5: it lacks a page"
+        assert len(set(held.values())) == len(held), "S6: it holds a page twice"
+        assert held.keys() <= places_needed(config, position, len(entry.tokens) + num_left), (
+            "S5: too many pages"
+        )
         assert entry.pin in (None, rank), "D1: a strict request runs on another rank"
         if item.admitted:
             assert not any(e is entry for _, results in world.in_flight for e, *_ in results), "S2: too soon"
@@ -77,6 +92,11 @@ def check_items(world, rank, plan, drafts):
                 request.prompt_token_ids
             )
             assert item.start == 0 or (config.enable_prefix_caching and not is_unread), "S7: a forbidden hit"
+            last = (len(entry.tokens) // config.page_size - 1) * config.page_size
+            takes_snapshot = config.num_states and config.enable_prefix_caching and last > item.start
+            assert pauses_in(plan, item.request_id)[-1:] == [last] * bool(takes_snapshot), (
+                "S7: where it pauses"
+            )
             decisions.add(("admitted" if entry.rank is None else "resumed", item.request_id))
             if world.router.num_ranks > 1:
                 decisions.add(("placed", item.request_id))
@@ -84,8 +104,9 @@ def check_items(world, rank, plan, drafts):
             old = entry.item
             assert (item.start, item.slot) == (entry.num_scheduled, old.slot), "S4: it lost its place"
             assert item.pages is old.pages or item.pages[: len(old.pages)] == old.pages != item.pages, "S6"
-        written = set(item.pages[item.start // config.page_size :])
-        assert not any(written & set(o.pages) for o in plan.scheduled if o is not item), "S6: a shared write"
+        written = {page for (_, index), page in held.items() if index >= item.start // config.page_size}
+        others = [other.values() for other in holdings.values() if other is not held]
+        assert all(map(written.isdisjoint, others)), "S6: a shared write"
     assert explained == decisions, "every decision has an event with a reason"
 
 
@@ -110,8 +131,11 @@ class Step:
         waiting = (entry for entry in live.values() if entry not in self.rank_of and not entry.is_retired)
         self.waiting = sorted(waiting, key=lambda entry: entry.order)
         self.decoders = [e for e in live.values() if e.item and e.num_scheduled >= e.num_admitted_tokens]
+        self.headroom = self.config.headroom_pages * len(self.config.windows)
         budget = self.config.max_num_batched_tokens
         self.cap = self.config.max_background_prefill_tokens or max(32, budget // 8)
+        # A chunk that stops short gives up the tokens after its last page, to leave a snapshot.
+        self.slack = (self.config.page_size - 1) * bool(self.config.num_states)
 
     def check_victims(self, rank):
         rows, victims = self.rows[rank], self.victims[rank]
@@ -121,10 +145,11 @@ class Step:
             return
         first = min(victims, key=lambda entry: entry.order)
         ahead = [row for row in rows if row.entry.order < first.order]
-        pinned_pages = pages_of(ahead) | set(first.item.pages)
+        pinned_pages = pages_of(ahead) | self._kept(first)
+        is_hopeless = not self._all_fit([row for row in ahead if not row.admitted], [first])
         for row in rows[len(ahead) :]:
-            frees_nothing = row.admitted or set(row.entry.item.pages) <= pinned_pages
-            assert frees_nothing, "S2: a request was evicted while a later one kept its pages"
+            frees_nothing = row.admitted or self._kept(row.entry) <= pinned_pages
+            assert frees_nothing or is_hopeless, "S2: a request was evicted while a later one kept its pages"
         # Admissions after the last one that may evict it cannot be the reason.
         causes = [i for i, row in enumerate(ahead) if row.admitted and may_evict(row.entry, first, rank)]
         ahead = [row for i, row in enumerate(ahead) if not row.admitted or i <= max(causes, default=-1)]
@@ -142,9 +167,11 @@ class Step:
                     "S4: background prefill over its cap"
                 )
                 num_background += row.num_tokens
-            if not row.is_complete and not self._is_capped(row.entry, prefills[: index + 1]):
+            end = row.start + row.num_tokens
+            assert not any(row.start < pause < end for pause in row.pauses), "S7: it missed a pause"
+            if not row.is_content and not self._is_capped(row.entry, prefills[: index + 1]):
                 is_last = all(later.num_tokens == 1 for later in prefills[index + 1 :])
-                assert is_last and num_spare == 0, "S4: tokens go to prefills in order"
+                assert is_last and num_spare <= self.slack, "S4: tokens go to prefills in order"
 
     def check_admissions(self, rank):
         rows = self.rows[rank]
@@ -155,11 +182,11 @@ class Step:
             for other in self._waiting_for(rank):
                 assert other.order > entry.order or self._may_await(other), "S5: it passed a waiting request"
             for other in ahead:
-                assert other.is_complete or self._is_capped(other.entry, ahead), "S5: no tokens were left"
+                assert other.is_content or self._is_capped(other.entry, ahead), "S5: no tokens were left"
             running = [row.entry for row in rows if not row.admitted] + self.victims[rank]
             if all(other.order < entry.order for other in running):
-                num_left = self.config.num_pages - len(pages_of([*ahead, row]))
-                assert num_left >= self.config.headroom_pages * index, "S5: it left no headroom"
+                num_left = self.config.num_parts - len(pages_of([*ahead, row]))
+                assert num_left >= self.headroom * index, "S5: it left no headroom"
             self._check_computed_once(row, ahead)
 
     def check_first_waiting(self, rank):
@@ -197,16 +224,21 @@ class Step:
 
     def _row(self, item, plan):
         entry = self.world.live[item.request_id]
-        old = set(item.pages[: item.start // self.config.page_size] if item.admitted else entry.item.pages)
-        old -= {page for _, page in plan.page_loads}
+        config, held = self.config, held_in(self.config, entry, item, plan)
+        if item.admitted:
+            old = {page for (_, index), page in held.items() if index < item.start // config.page_size}
+            old -= {page for _, page in plan.page_loads}
+            position, pauses = item.start, pauses_in(plan, item.request_id)
+        else:
+            old, position, pauses = self._kept(entry), window_position(config, entry), entry.pauses
         # A page that is handed out in this plan is not the page that a victim held under the same id.
-        new = {
-            ("new", page)
-            for page in item.pages[: self.config.pages_for(len(entry.tokens))]
-            if page not in old
-        }
+        needed = {held[place] for place in places_needed(config, position, len(entry.tokens))}
+        new = {("new", page) for page in needed - old}
         num_tokens = item.num_tokens - max(item.num_samples - 1, 0)
-        return Row(entry, item.start, num_tokens, old | new, item.admitted)
+        return Row(entry, item.start, num_tokens, old | new, item.admitted, pauses)
+
+    def _kept(self, entry):
+        return set(kept(self.config, entry).values())
 
     def _waiting_for(self, rank):
         return [entry for entry in self.waiting if entry.pin in (None, rank)]
@@ -216,9 +248,11 @@ class Step:
         return sum(len(row.entry.tokens) for row in rows)
 
     def _all_fit(self, rows, victims):
-        num_pages = len(pages_of(rows).union(*(victim.item.pages for victim in victims)))
-        num_pages += sum(self.config.pages_for(len(v.tokens)) > len(v.item.pages) for v in victims)
-        return num_pages <= self.config.num_pages and len(rows) + len(victims) <= self.config.max_num_seqs
+        config, num_parts = self.config, len(pages_of(rows).union(*map(self._kept, victims)))
+        for victim in victims:
+            needed = places_needed(config, window_position(config, victim), len(victim.tokens))
+            num_parts += len(needed - victim.held.keys())
+        return num_parts <= config.num_parts and len(rows) + len(victims) <= config.max_num_seqs
 
     def _is_capped(self, entry, rows):
         """Whether `entry` is background work, and the background prefills in `rows` use up the cap."""
@@ -227,20 +261,20 @@ class Step:
             return any(other.tier < entry.tier for other in self.decoders)
 
         used = [row.num_tokens for row in rows if row.entry not in self.decoders and is_background(row.entry)]
-        return is_background(entry) and sum(used) >= self.cap
+        return is_background(entry) and sum(used) + self.slack >= self.cap
 
     def _surely_enters(self, entry, rank, tail):
         """Whether there is room and budget for `entry`, even with no cache hit, once `tail` is evicted."""
         config, rows = self.config, self.rows[rank]
         ahead = [row for row in rows if row.entry.order < entry.order]
-        kept = [row for row in rows if row not in tail]
-        num_pages = len(pages_of(kept)) + config.pages_for(len(entry.tokens))
+        staying = [row for row in rows if row not in tail]
+        num_parts = len(pages_of(staying)) + len(places_needed(config, 0, len(entry.tokens)))
         if all(row.admitted for row in rows[len(ahead) :]):
-            num_pages += config.headroom_pages * len(ahead)
+            num_parts += self.headroom * len(ahead)
         num_later = min(len(rows), config.max_num_seqs - 1) - len(ahead)
         return (
-            len(kept) < config.max_num_seqs
-            and num_pages <= config.num_pages
+            len(staying) < config.max_num_seqs
+            and num_parts <= config.num_parts
             and all(row.is_complete for row in ahead)
             and sum(row.num_tokens for row in ahead) + num_later < config.max_num_batched_tokens
             and not self._is_capped(entry, ahead)
@@ -278,7 +312,8 @@ class Step:
                 first, end = other.entry.num_committed, other.entry.num_admitted_tokens
             else:
                 continue
-            is_computing = (
-                first // size <= page < min(end // size, self._num_common_pages(entry, other.entry))
-            )
+            num_common = self._num_common_pages(entry, other.entry)
+            is_computing = first // size <= page < min(end // size, num_common)
+            if self.config.num_states:  # pages are of no use without a snapshot after them
+                is_computing &= any(page < pause // size <= num_common for pause in other.pauses)
             assert not is_computing, "S7: it computes a page that an earlier request is computing"

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.scheduler.machine import NUM_EXAMPLES, NUM_WALKS, random_walk, run_machine
+from tests.scheduler.machine import CACHES, NUM_EXAMPLES, NUM_WALKS, random_walk, run_machine
 
 SCALE = 30 if os.environ.get("PAGEJAX_THOROUGH") else 1
 every_share = pytest.mark.parametrize("share", [0.2, pytest.param(SCALE, marks=pytest.mark.slow)])
@@ -16,10 +16,11 @@ def test_state_machine(share):
 
 
 @every_share
-def test_random_walks(share):
-    for seed in range(int(NUM_WALKS * share)):
+@pytest.mark.parametrize("caches", [None, *CACHES])
+def test_random_walks(share, caches):
+    for seed in range(int(NUM_WALKS * share / (3 if caches else 1))):
         try:
-            random_walk(seed)
+            random_walk(seed, caches)
         except Exception as error:
-            error.add_note(f"in random_walk({seed})")
+            error.add_note(f"in random_walk({seed}, {caches!r})")
             raise

@@ -66,7 +66,7 @@ def run_world(config, num_ranks, overlap, requests):
     [pytest.param(f, marks=() if f[:2] == (2, 3) else pytest.mark.slow) for f in FAMILIES],
     ids=lambda family: f"{family[0]}ranks-{family[1]}requests",
 )
-def test_every_request_ends(family):
+def test_every_request_ends(family, **caches):
     num_ranks, max_requests, choices, pools = family
     openers = [
         part for part in choices if part[-1] == choices[0][-1]
@@ -78,7 +78,13 @@ def test_every_request_ends(family):
             max_num_seqs=num_slots,
             max_num_batched_tokens=num_tokens,
             headroom_pages=headroom,
+            **caches,
         )
         for count, overlap in itertools.product(range(max_requests), (False, True)):
             for requests in itertools.product(openers, *[choices] * count):
                 run_world(config, num_ranks, overlap, requests)
+
+
+@pytest.mark.slow
+def test_every_request_ends_with_windows_and_states():
+    test_every_request_ends((1, 3, parts(), POOLS[:2]), windows=(None, 2, 2), num_states=8)

@@ -8,6 +8,7 @@ from collections import deque
 
 from pagejax.scheduler import Request, Router, ScheduledItem, SchedulerConfig
 from tests.scheduler.device import VOCABULARY, Device, next_token, solo_output
+from tests.scheduler.holdings import held_in, pauses_in, window_position
 from tests.scheduler.rules import check_plans, key_and_tier
 
 SMALL = {
@@ -28,6 +29,9 @@ class Entry:
     output: list = dataclasses.field(default_factory=list)  # committed
     rank: int | None = None  # of the latest admission
     item: ScheduledItem | None = None  # the latest, while it runs
+    held: dict = dataclasses.field(default_factory=dict)  # ids by place, in that item's plan
+    window_position: int = 0
+    pauses: list = dataclasses.field(default_factory=list)
     num_scheduled: int = 0
     num_committed: int = 0
     num_admitted_tokens: int = 0
@@ -145,9 +149,12 @@ class World:
     def check_stats(self):
         stats, live = self.router.stats(), list(self.live.values())
         for index, rank in enumerate(stats.ranks):
-            items = [entry.item for entry in live if entry.item and entry.rank == index]
-            assert rank.num_running == len(items)
-            assert rank.num_held_pages == len({page for item in items for page in item.pages}), "S6"
+            running = [entry for entry in live if entry.item and entry.rank == index]
+            assert rank.num_running == len(running)
+            held = {page for entry in running for page in entry.held.values()}
+            assert rank.num_held_pages == -(-len(held) // len(self.config.windows)), (
+                "S6: it holds other pages"
+            )
             total = rank.num_free_pages + rank.num_cached_pages + rank.num_held_pages
             assert total == self.config.num_pages, "S6: pages are not conserved"
         assert stats.num_waiting == sum(not entry.item and not entry.is_retired for entry in live)
@@ -161,18 +168,26 @@ class World:
         self.device.copy_pages(plans)
         rows, results = [], []
         for rank, plan in enumerate(plans):
+            self.device.update_tables(rank, plan)
+            sources = self.device.move_states(rank, plan)
             for item in plan.scheduled:
                 entry = self.live[item.request_id]
+                position = item.start if item.admitted else window_position(self.config, entry)
+                entry.held, entry.window_position = held_in(self.config, entry, item, plan), position
+                entry.pauses = pauses_in(plan, item.request_id) if item.admitted else entry.pauses
                 inputs = list(entry.tokens)
                 for index in range(item.num_samples - 1):
                     is_wrong = index >= drafts[item.request_id][1]
                     inputs.append((next_token(inputs) + is_wrong) % VOCABULARY)
-                self.device.write(rank, item, entry.request.cache_salt, inputs, self.num_planned)
-                rows.append((rank, item, entry, inputs))
-        for rank, item, entry, inputs in rows:
-            steps = self.device.read(rank, item, entry.request.cache_salt, inputs)
+                salt, step = entry.request.cache_salt, self.num_planned
+                self.device.write(rank, item, salt, inputs, step)
+                hits = (
+                    self.device.recur(rank, item, sources[item.slot], salt, inputs, step) if sources else []
+                )
+                rows.append((rank, item, entry, inputs, hits))
+        for rank, item, entry, inputs, hits in rows:
+            hits += self.device.read(rank, item, entry.request.cache_salt, inputs)
             if item.admitted:
-                hits = steps[: item.start]
                 assert all(step < self.num_committed for step in hits), "S7: a hit on an uncommitted page"
                 assert all(step >= self.cache_since for step in hits), "S7: a hit from before a reset"
                 entry.num_committed, entry.num_admitted_tokens = item.start, len(entry.tokens)

@@ -14,14 +14,17 @@ HEADS, WIDTH = 4, 32
 CACHES = {
     "full": PagedKV(num_kv_heads=2, head_dim=16),
     "wide": PagedKV(num_kv_heads=1, head_dim=32),
+    "narrow": PagedKV(num_kv_heads=1, head_dim=16),
     "window": PagedKV(num_kv_heads=2, head_dim=16, window=6),
     "long_window": PagedKV(num_kv_heads=2, head_dim=16, window=13),
     "latent": PagedLatent(width=24, value_dim=16),
     "state": RecurrentState(
         arrays=(StateArray((HEADS, 8), jnp.float32, ("heads",)), StateArray((HEADS, 8), axes=("heads",)))
     ),
+    "huge_state": RecurrentState(arrays=(StateArray((2**22,)),)),  # to be sized, and never run
 }
-EVERY_KIND = ("window", "state", "wide", "shared", "latent")  # "shared" reads the layer before it
+# "shared" reads the layer before it. A latent would keep these from sharing buffers, and has its own tests.
+HYBRID = ("narrow", "window", "shared", "state", "narrow", "window")
 
 
 @token_by_token
@@ -63,14 +66,14 @@ class MixedLM(CausalLM):
             return attend(layer, q[..., : own.width], k[:, :1, : own.width], None)
         pages = self.layer_caches[own.layer] if isinstance(own, SharedKV) else own
         k, v = (x[:, : pages.num_kv_heads, : pages.head_dim] if pages is own else None for x in (k, v))
-        sinks = jnp.linspace(-1, 2, HEADS) if self.kinds[layer] == "wide" else None
+        sinks = jnp.linspace(-1, 2, HEADS) if pages.num_kv_heads == 1 else None
         return attend(layer, q[..., : pages.head_dim], k, v, sliding_window=pages.window, sinks=sinks)
 
     def logits(self, hidden):
         return self.head(hidden)
 
 
-def mixed_model(folder, kinds=EVERY_KIND):
+def mixed_model(folder, kinds=HYBRID):
     """The model. `folder` gets its config.json, so an engine takes `folder` and the model's params."""
     register_model("MixedLM", MixedLM)
     config = {"architectures": ["MixedLM"], "kinds": list(kinds)}

@@ -12,7 +12,7 @@ from pagejax.models.quantization import check_name, main_kind, quantized_in
 from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
-from pagejax.runtime.device.setup import memory, sizing
+from pagejax.runtime.device.setup import memory, sizing, states
 from pagejax.runtime.device.setup.cache_plan import CachePlan
 from pagejax.runtime.device.setup.mesh import make_mesh
 from pagejax.runtime.device.setup.target import Target, choose_target
@@ -31,6 +31,7 @@ class Blueprint:
     batch: sizing.BatchSizes
     cache: CachePlan
     pool: memory.Pool
+    num_states: int  # rows of recurrent state on each rank
 
     @property
     def vocab_size(self) -> int:
@@ -38,7 +39,7 @@ class Blueprint:
 
     @property
     def table_width(self) -> int:
-        """The entries in a slot's row of the page table."""
+        """The entries in a slot's row of the page table, for each part of a page."""
         return self.cache.pages_for(self.pool.max_model_len)
 
     @functools.cached_property
@@ -46,8 +47,8 @@ class Blueprint:
         on_each_rank, batch = self.target.on_each_rank, self.batch
         hidden_size = self.model.source.shape.hidden_size
         return StepState(
-            caches=self.cache.abstract(self.pool.num_pages, batch.max_num_seqs),
-            page_table=on_each_rank((batch.max_num_seqs, self.table_width)),
+            caches=self.cache.abstract(self.pool.num_pages, self.num_states),
+            page_table=on_each_rank((batch.max_num_seqs, len(self.cache.pages.windows) * self.table_width)),
             last_tokens=on_each_rank((batch.max_num_seqs,)),
             hidden=on_each_rank((batch.max_num_batched_tokens, hidden_size), self.target.dtype),
         )
@@ -60,11 +61,14 @@ class Blueprint:
     def summary(self) -> str:
         target, pool, forms = self.target, self.pool, quantized_in(self.model.abstract_params)
         dtype = target.dtype.name + (f" with {main_kind(forms)} weights" if forms else "")
+        state_gb = self.num_states * self.cache.state_bytes / memory.GB
         return (
             f"{self.options.model}: {dtype} on {target.num_ranks} x {target.num_shards} "
             f"{target.platform}, {'interpreted ' * target.interpret}{target.backend} attention, "
             f"max_model_len {pool.max_model_len}, {pool.num_pages} pages of {self.cache.page_size} tokens "
             f"a rank ({pool.num_pages * self.cache.page_bytes / memory.GB:.2f} GB a device)"
+            + f", {self.num_states} recurrent states ({state_gb:.2f} GB)"
+            * bool(self.num_states)
         )
 
 
@@ -93,13 +97,9 @@ def draw_up(
     target = choose_target(options, make_mesh(options, devices), source.dtype)
     model = source.bind(target.mesh, target.dtype, options.enable_expert_parallel, options.quantization)
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
+    module = step_form.module(step_form.abstract)
     wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)
-    module = step_form.module(step_form.abstract)
-    cache = CachePlan(module.layer_caches, target, module.layout, batch.page_size)
-    for name in ("num_speculative_tokens", "host_cache_gb"):
-        if cache.has_state and getattr(options, name):
-            raise ValueError(f"{name} does not work with a model that keeps recurrent state. Leave it out.")
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {
@@ -109,7 +109,14 @@ def draw_up(
         "a dequantised weight": memory.dequantized_bytes(module.params),
     }
     budget = memory.Budget(options, target.platform, limit, taken)
-    pool = memory.size_pool(budget, target, cache, batch.max_num_seqs, wanted_len)
+    cache = CachePlan(
+        module.layer_caches, target, module.layout, batch.page_size, wanted_len, budget.pages_wanted
+    )
+    states.check_options(options, cache)
+    num_seqs, num_states = states.size_states(budget, cache, batch.max_num_seqs)
+    batch = sizing.resized(batch, options, target, num_seqs, len(cache.pages.windows))
+    budget = dataclasses.replace(budget, taken=taken | {"recurrent states": num_states * cache.state_bytes})
+    pool = memory.size_pool(budget, cache, batch, wanted_len)
     return Blueprint(
         options=options,
         target=target,
@@ -118,4 +125,5 @@ def draw_up(
         batch=batch,
         cache=cache,
         pool=pool,
+        num_states=num_states,
     )

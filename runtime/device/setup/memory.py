@@ -14,9 +14,12 @@ from jax.experimental import multihost_utils
 from pagejax.models import ModelShape, Params
 from pagejax.models.quantization import float_target, quantized_in
 from pagejax.runtime.device.setup.cache_plan import CachePlan
-from pagejax.runtime.device.setup.target import Target
+from pagejax.runtime.device.setup.page_layout import PageLayout
+from pagejax.runtime.device.setup.sizing import BatchSizes
 from pagejax.runtime.device.step_buffer import SCORE_ROWS, Bucket
 from pagejax.runtime.values.options import EngineOptions
+from pagejax.scheduler import SchedulerConfig
+from pagejax.scheduler.cache.spans import longest_sequence, parts_for, spans_of
 
 _logger = logging.getLogger(__name__)
 
@@ -49,6 +52,15 @@ class Budget:
     def free(self) -> int:
         return self.offered - sum(self.taken.values())
 
+    @property
+    def most_by_default(self) -> int:
+        """Where a pool stops that no option sizes. A CPU's memory is not the engine's alone."""
+        num_devices = self.options.data_parallel_size * self.options.tensor_parallel_size
+        return min(self.free, _MAX_CPU_POOL_BYTES // num_devices) if self.platform == "cpu" else self.free
+
+    def pages_wanted(self, layout: PageLayout) -> int:
+        return self.options.num_pages or self.most_by_default // layout.page_bytes
+
     def fraction_advice(self, num_bytes: int) -> str:
         """How to get this much for the cache from the part of a GPU that JAX leaves alone, if that has it."""
         name = next((name for name in _FRACTION_VARIABLES if os.environ.get(name)), _FRACTION_VARIABLES[-1])
@@ -63,16 +75,25 @@ class Budget:
         )
 
 
-def size_pool(budget: Budget, target: Target, cache: CachePlan, max_num_seqs: int, wanted_len: int) -> Pool:
-    options = budget.options
+def size_pool(budget: Budget, cache: CachePlan, batch: BatchSizes, wanted_len: int) -> Pool:
+    options, windows = budget.options, cache.pages.windows
+    sizes = SchedulerConfig(
+        num_pages=1,
+        page_size=cache.page_size,
+        max_num_seqs=1,
+        max_num_batched_tokens=batch.max_num_batched_tokens,
+        windows=windows,
+    )
     # What the user has asked for must fit, and otherwise anything will do.
-    num_needed = options.num_pages or cache.pages_for(options.max_model_len or 1)
+    num_needed = options.num_pages or -(
+        -parts_for(spans_of(sizes), options.max_model_len or 1) // len(windows)
+    )
     advice = budget.fraction_advice(num_needed * cache.page_bytes)
-    num_fitting = budget.free // cache.page_bytes
+    num_fitting = budget.free // max(1, cache.page_bytes)
     if (options.num_pages or 1) > num_fitting:
         raise ValueError(_does_not_fit(budget, cache, num_fitting) + advice)
-    num_pages = options.num_pages or min(num_fitting, _most_useful(target, cache, max_num_seqs, wanted_len))
-    if (num_tokens := num_pages * cache.page_size) < wanted_len:
+    num_pages = options.num_pages or min(num_fitting, _most_useful(budget, cache, batch, wanted_len))
+    if (num_tokens := longest_sequence(dataclasses.replace(sizes, num_pages=num_pages))) < wanted_len:
         if options.max_model_len:
             raise ValueError(
                 f"max_model_len is {wanted_len}, but the KV cache holds {num_tokens} tokens. "
@@ -81,7 +102,7 @@ def size_pool(budget: Budget, target: Target, cache: CachePlan, max_num_seqs: in
         _logger.warning(
             "max_model_len is clamped from %d to the KV cache's %d tokens.", wanted_len, num_tokens
         )
-    num_host_pages = _num_host_pages(options.host_cache_gb, cache.page_bytes * target.num_shards)
+    num_host_pages = _num_host_pages(options.host_cache_gb, cache.page_bytes * options.tensor_parallel_size)
     return Pool(num_pages, num_host_pages, min(wanted_len, num_tokens))
 
 
@@ -137,12 +158,13 @@ def _does_not_fit(budget: Budget, cache: CachePlan, num_fitting: int) -> str:
     )
 
 
-def _most_useful(target: Target, cache: CachePlan, max_num_seqs: int, max_model_len: int) -> int:
+def _most_useful(budget: Budget, cache: CachePlan, batch: BatchSizes, max_model_len: int) -> int:
     """Where the default pool stops though memory is left."""
-    if target.platform != "cpu":
-        return cache.max_pool_pages
-    full_batch = max_num_seqs * cache.pages_for(max_model_len)
-    return max(1, min(_MAX_CPU_POOL_BYTES // target.mesh.size // cache.page_bytes, 4 * full_batch))
+    if budget.platform != "cpu":
+        return cache.pages.max_pool_pages
+    full_batch = batch.max_num_seqs * cache.pages_for(max_model_len)
+    allowed = budget.most_by_default // max(1, cache.page_bytes)
+    return max(1, min(allowed, 4 * full_batch, cache.pages.max_pool_pages))
 
 
 def _num_host_pages(size_gb: float, page_bytes: int) -> int:
@@ -151,4 +173,4 @@ def _num_host_pages(size_gb: float, page_bytes: int) -> int:
             f"host_cache_gb is {size_gb}, but must lie between one page ({page_bytes / GB:.2g} GB) "
             f"and this host's memory ({host_memory() / GB:.0f} GB)."
         )
-    return int(size_gb * GB // page_bytes)
+    return int(size_gb * GB // page_bytes) if size_gb else 0

@@ -34,6 +34,17 @@ def batch_sizes(options: EngineOptions, target: Target, max_model_len: int) -> B
     return BatchSizes(num_seqs, num_tokens, page_size, buckets)
 
 
+def resized(
+    batch: BatchSizes, options: EngineOptions, target: Target, num_seqs: int, num_parts: int
+) -> BatchSizes:
+    """Once the cache has had its say: on the slots, and on the entries that a new page takes in a table."""
+    sizes = (num_seqs, batch.max_num_batched_tokens, batch.page_size)
+    buckets = _make_buckets(target.platform, *sizes, options.num_speculative_tokens)
+    return BatchSizes(
+        *sizes, tuple(b._replace(num_table_writes=num_parts * b.num_table_writes) for b in buckets)
+    )
+
+
 def _default_page_size(backend: str, max_num_seqs: int, max_model_len: int) -> int:
     page_size = 16
     if backend == "tpu":  # its page table must fit in scalar memory

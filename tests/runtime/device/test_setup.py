@@ -132,7 +132,7 @@ def test_a_model_that_fits_the_card_but_not_jaxs_share_is_told_the_cure(
         budget = memory.Budget(
             EngineOptions(model=folder, **options), "gpu", int(fraction * 79 * memory.GB), taken
         )
-        return memory.size_pool(budget, blueprint.target, blueprint.cache, 8, 512)
+        return memory.size_pool(budget, blueprint.cache, blueprint.batch, 512)
 
     with pytest.raises(ValueError, match="does not fit") as caught:
         size(0.75)
