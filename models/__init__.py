@@ -6,6 +6,7 @@ logits = model(token_ids)  # dense and differentiable; model.params is the tree 
 
 from pagejax.models.causal_lm import Attend, CausalLM, Params
 from pagejax.models.config import ModelShape
+from pagejax.models.lora.adapters import add_lora, merge_lora, with_lora
 from pagejax.models.registry import register_model
 from pagejax.models.saving import save_checkpoint
 from pagejax.models.source import BoundModel, ModelSource, load_model, open_model
@@ -19,8 +20,11 @@ __all__ = [
     "ModelSource",
     "Params",
     "QuantizedWeight",
+    "add_lora",
     "load_model",
+    "merge_lora",
     "open_model",
     "register_model",
     "save_checkpoint",
+    "with_lora",
 ]

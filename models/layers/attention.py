@@ -66,7 +66,7 @@ class Attention(Mixer):
         if self.is_fused:
             parts = self.qkv_proj.parts(x, layout)
         else:
-            parts = [getattr(self, f"{name}_proj")(x, layout) for name in self.projections]
+            parts = [getattr(self, f"{name}_proj")(x, layout=layout) for name in self.projections]
         return [part.reshape(len(x), -1, self.head_dim) for part in parts]
 
     def prepare(self, x: jax.Array, rotation: Rotation | None, layout: MeshLayout) -> Any:
@@ -84,7 +84,7 @@ class Attention(Mixer):
         )
 
     def finish(self, mixed: Any, layout: MeshLayout) -> jax.Array:
-        return self.o_proj(layout.constrain(mixed.reshape(len(mixed), -1), "tokens", "heads"), layout)
+        return self.o_proj(layout.constrain(mixed.reshape(len(mixed), -1), "tokens", "heads"), layout=layout)
 
 
 class GatedAttention(Attention):

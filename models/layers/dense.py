@@ -69,6 +69,13 @@ def param(shape: tuple[int, ...], axes: Axes | None = None, **marks: bool) -> nn
 
 
 class Linear(nnx.Module):
+    """Give it `layout` by keyword, since `nnx.LoRA` hands on no other argument."""
+
+    lora: Callable[[jax.Array, jax.Array, MeshLayout], jax.Array] | None = (
+        None  # (x, y) to y with its adapter
+    )
+    is_called = True  # False if its owner reads the weight instead, which would bypass an adapter
+
     def __init__(
         self, shape: tuple[int, int], axes: Axes, *, bias: bool = False, keep_float: bool = False
     ) -> None:
@@ -77,7 +84,8 @@ class Linear(nnx.Module):
         self.axes = axes
 
     def __call__(self, x: jax.Array, layout: MeshLayout) -> jax.Array:
-        y = layout.constrain(linear(x, self.weight[...], layout, axes=self.axes), "tokens", self.axes[0])
+        y = linear(x, self.weight[...], layout, axes=self.axes)
+        y = layout.constrain(y if self.lora is None else self.lora(x, y, layout), "tokens", self.axes[0])
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -173,10 +181,10 @@ class MLP(nnx.Module):
         if self.is_fused:
             gate, up = self.gate_up_proj.parts(x, layout)
         elif self.gate_proj is None:
-            return self.down_proj(activate(self.up_proj(x, layout)), layout)
+            return self.down_proj(activate(self.up_proj(x, layout=layout)), layout=layout)
         else:
-            up, gate = self.up_proj(x, layout), self.gate_proj(x, layout)
-        return self.down_proj(activate(gate) * up, layout)
+            up, gate = self.up_proj(x, layout=layout), self.gate_proj(x, layout=layout)
+        return self.down_proj(activate(gate) * up, layout=layout)
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:

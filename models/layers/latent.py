@@ -48,6 +48,7 @@ class LatentAttention(Mixer):
         # These two are multiplied head by head, and the first from its other side.
         self.k_b_proj = Linear((heads * sizes.plain_dim, sizes.rank), ("heads", None), keep_float=True)
         self.v_b_proj = Linear((heads * sizes.value_dim, sizes.rank), ("heads", None), keep_float=True)
+        self.k_b_proj.is_called = self.v_b_proj.is_called = False
         self.o_proj = Linear((hidden, heads * sizes.value_dim), (None, "heads"), bias=config.output_bias)
         self.sizes, self.scale = sizes, options.scale
         self.cache = PagedLatent(width=cached, value_dim=sizes.rank)
@@ -62,14 +63,14 @@ class LatentAttention(Mixer):
             return rotate(halves, rotation)
 
         if sizes.query_rank is None:
-            q = self.q_proj(x, layout)
+            q = self.q_proj(x, layout=layout)
         else:
-            q = self.q_b_proj(self.q_a_norm(self.q_a_proj(x, layout)), layout)
+            q = self.q_b_proj(self.q_a_norm(self.q_a_proj(x, layout=layout)), layout=layout)
         q = q.reshape(len(x), -1, sizes.plain_dim + sizes.rope_dim)
         q_plain, q_rope = jnp.split(q, [sizes.plain_dim], axis=-1)
         keys = self.k_b_proj.weight[...].reshape(-1, sizes.plain_dim, sizes.rank)
         q = jnp.concatenate([jnp.einsum("thd,hdr->thr", q_plain, keys), placed(q_rope)], axis=-1)
-        latent, k_rope = jnp.split(self.kv_a_proj(x, layout)[:, None], [sizes.rank], axis=-1)
+        latent, k_rope = jnp.split(self.kv_a_proj(x, layout=layout)[:, None], [sizes.rank], axis=-1)
         k = jnp.concatenate([self.kv_a_norm(latent), placed(k_rope)], axis=-1)
         return layout.constrain(q, "tokens", "heads", None), k
 
@@ -80,4 +81,4 @@ class LatentAttention(Mixer):
     def finish(self, mixed: Any, layout: MeshLayout) -> jax.Array:
         values = self.v_b_proj.weight[...].reshape(-1, self.sizes.value_dim, self.sizes.rank)
         attended = jnp.einsum("thr,hdr->thd", mixed, values).reshape(len(mixed), -1)
-        return self.o_proj(layout.constrain(attended, "tokens", "heads"), layout)
+        return self.o_proj(layout.constrain(attended, "tokens", "heads"), layout=layout)
