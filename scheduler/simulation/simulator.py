@@ -14,11 +14,12 @@ from pagejax.scheduler.simulation.workload import Arrival
 
 StepListener = Callable[[float, float, Sequence[StepPlan]], None]
 _SAMPLE = (0,)
+_MOST_TOKENS_PAST_THE_POOL = 2**24  # where every layer has a window, the pool sets no limit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepCost:
-    """One rank's time for a step, as a sum of five terms.
+    """One rank's time for a step, as a sum of six terms.
 
     The defaults are estimates from data sheets for an 8B model in bfloat16 on an H100.
     """
@@ -28,6 +29,7 @@ class StepCost:
     context_us: float = 0.05  # reading the KV of one token of context
     attention_ns: float = 1.0  # one new token attending to one token of context
     page_copy_us: float = 50.0  # one page to or from the host tier
+    state_us: float = 35.0  # reading and writing one sequence's recurrent state, if the model has one
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -35,15 +37,27 @@ class StepCost:
         if not self.step_ms:
             raise ValueError("step_ms must be above 0")
 
-    def seconds(self, plan: StepPlan) -> float:
-        num_tokens = num_context = num_pairs = 0
-        for _, start, count, _, _, _, _ in plan.scheduled:
-            num_tokens += count
-            num_context += start + count
-            num_pairs += count * (start + (count + 1) // 2)
+    def seconds(self, plan: StepPlan, config: SchedulerConfig | None = None) -> float:
+        """Each part of a page bears an equal share of the costs of context, for the tokens in its window."""
+        windows = config.windows if config else (None,)
+        num_context = num_pairs = 0
+        for window in windows:
+            for _, start, count, _, _, _, _ in plan.scheduled:
+                seen = start + (count + 1) // 2  # by the chunk's middle token
+                if window:
+                    start, seen = min(start, window - 1), min(seen, window)
+                num_context += start + count
+                num_pairs += count * seen
         num_copies = len(plan.page_saves) + len(plan.page_loads)
-        us = self.token_us * num_tokens + self.context_us * num_context + self.page_copy_us * num_copies
-        return self.step_ms * 1e-3 + us * 1e-6 + self.attention_ns * num_pairs * 1e-9
+        us = (
+            self.context_us * num_context
+            + self.page_copy_us * num_copies
+            + self.attention_ns * num_pairs / 1e3
+        )
+        us = us / len(windows) + self.token_us * sum([item.num_tokens for item in plan.scheduled])
+        if config and config.num_states:
+            us += self.state_us * len(plan.scheduled)
+        return self.step_ms * 1e-3 + us * 1e-6
 
 
 @dataclasses.dataclass(slots=True)
@@ -168,15 +182,17 @@ class _Replay:
         self.router = router
         self.result = Simulation(busy_seconds=[0.0] * router.num_ranks)
         self._cost = cost
+        num_pooled = router.config.num_parts * router.config.page_size
+        self._longest = min(router.max_sequence_len, max(num_pooled, _MOST_TOKENS_PAST_THE_POOL))
         self._live: dict[str, Outcome] = {}
 
     def add(self, index: int, arrival: Arrival) -> None:
         config = self.router.config
         try:
-            if arrival.prompt_tokens > config.num_pages * config.page_size:  # before building such a prompt
+            if arrival.prompt_tokens > self._longest:  # before building such a prompt
                 raise ValueError(
                     f"a prompt of {arrival.prompt_tokens} tokens exceeds the KV cache of "
-                    f"{config.num_pages * config.page_size}: raise num_pages"
+                    f"{self._longest}: raise num_pages"
                 )
             request = Request(
                 str(index),
@@ -198,7 +214,7 @@ class _Replay:
     def step(self, start: float) -> tuple[float, Sequence[StepPlan]]:
         result, live = self.result, self._live
         plans = self.router.schedule()
-        durations = [self._cost.seconds(plan) for plan in plans]
+        durations = [self._cost.seconds(plan, self.router.config) for plan in plans]
         end = start + max(durations)
         sampled = {}
         previous = []  # the priority and the previous token's time, for each token but a request's first

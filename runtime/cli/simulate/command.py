@@ -47,6 +47,7 @@ _SCHEDULER = {
     "headroom_pages": "Free pages that a newcomer leaves each running request.",
     "enable_prefix_caching": "Reuse the KV pages of prompts that start alike.",
     "num_host_pages": "Pages in the host tier, for all ranks together.",
+    "num_states": "Hybrid models: rows of recurrent state, for the running requests and their snapshots.",
     "max_background_prefill_tokens": "Prefill tokens per step while a more urgent request decodes.",
     "aging_seconds": "Policy aging: the wait worth one priority level.",
     "default_deadline_seconds": "Policy deadline: for requests that bring none.",
@@ -57,6 +58,7 @@ _COST = {
     "context_us": "of each token of context.",
     "attention_ns": "of one new token attending to one of context.",
     "page_copy_us": "of one page to or from the host tier.",
+    "state_us": "of updating one sequence's recurrent state.",
 }
 
 
@@ -69,6 +71,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     positive = functools.partial(flags.DEFINE_integer, flag_values=flag_values, lower_bound=1)
     string("scheduling_policy", "priority", f"One or more of {', '.join(POLICIES)}, side by side.")
     string("routing", "router", "router, round_robin or both, side by side.")
+    string("windows", "full", "What each equal share of the layers sees: full or a window, as in full,128.")
     positive("data_parallel_size", 1, "Ranks.")
     string("timeline", None, "Draw the first requests' timeline into this PNG.")
     string("trace_file", None, "Write the steps and the scheduler's reasons for Perfetto.")
@@ -131,7 +134,10 @@ def _setups(flag_values: flags.FlagValues) -> dict[str, tuple[SchedulerConfig, s
     for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
         if policy not in policies:
             _refuse(flag_values, [name], f"unless --scheduling_policy has {policy}")
+    if not flag_values.num_states:
+        _refuse(flag_values, ["state_us"], "without --num_states")
     options = {name: getattr(flag_values, name) for name in _SCHEDULER}
+    options["windows"] = _windows(flag_values.windows)
     if not flag_values["max_num_seqs"].present:
         options["max_num_seqs"] = max(1, min(options["max_num_seqs"], options["max_num_batched_tokens"]))
     return {
@@ -142,6 +148,13 @@ def _setups(flag_values: flags.FlagValues) -> dict[str, tuple[SchedulerConfig, s
         for policy in policies
         for routing in routings
     }
+
+
+def _windows(text: str) -> tuple[int | None, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part == "full" or part.isdecimal() for part in parts):
+        raise ValueError(f"--windows takes full or a number of tokens for each part; got {text!r}.")
+    return tuple(None if part == "full" else int(part) for part in parts)
 
 
 def _check_outputs(flag_values: flags.FlagValues, args: list[str], num_runs: int) -> None:

@@ -42,6 +42,28 @@ def test_prompts_share_the_blocks_that_they_start_with():
     assert [outcome.num_cached_tokens for outcome in run.outcomes] == [0, 32, 0, 0, 64, 64, 64, 0]
 
 
+def test_a_window_costs_and_holds_only_what_it_sees():
+    cost = StepCost(step_ms=1000, token_us=0, context_us=1e6, attention_ns=0)
+
+    def run(*windows, prompt_tokens=1000):
+        config = SchedulerConfig(num_pages=64, max_num_seqs=1, max_num_batched_tokens=32, windows=windows)
+        return simulate([Arrival(0, prompt_tokens, 2)], config, 1, cost)
+
+    assert run(None).token_gaps[0] == {1 + 1001: 1}
+    assert run(None, 21).token_gaps[0] == {1 + (1001 + 21) / 2: 1}
+    assert not run(None, 21, prompt_tokens=1900).refusals  # though the pool is 1,024 tokens of whole pages
+    with pytest.raises(ValueError, match="no request can run"):
+        run(21, prompt_tokens=10**12)
+
+
+def test_a_hybrid_pays_for_its_states_and_hits_only_at_a_snapshot():
+    arrivals = [Arrival(9 * index, 170, 2, blocks=(1,), block_size=64) for index in range(3)]
+    cost = StepCost(step_ms=1000, token_us=0, context_us=0, attention_ns=0, state_us=500_000)
+    run = simulate(arrivals, SchedulerConfig(num_pages=64, max_num_seqs=2, num_states=16), 1, cost)
+    assert [outcome.num_cached_tokens for outcome in run.outcomes] == [0, 0, 64]
+    assert run.token_gaps[0] == {1.5: 3}
+
+
 def test_requests_that_cannot_run_are_listed():
     arrivals = [Arrival(0, 10**12, 1), Arrival(0, 0, 1), Arrival(0, 4, 0)]
     run = simulate(arrivals, SchedulerConfig(num_pages=4))
