@@ -6,6 +6,8 @@ logits = model(token_ids)  # dense and differentiable; model.params is the tree 
 
 from pagejax.models.causal_lm import Attend, CausalLM, Params
 from pagejax.models.config import ModelShape
+from pagejax.models.context import token_by_token
+from pagejax.models.layer_cache import PagedKV, PagedLatent, RecurrentState, SharedKV, StateArray
 from pagejax.models.lora.adapters import add_lora, merge_lora, with_lora
 from pagejax.models.registry import register_model
 from pagejax.models.saving import save_checkpoint
@@ -18,13 +20,19 @@ __all__ = [
     "CausalLM",
     "ModelShape",
     "ModelSource",
+    "PagedKV",
+    "PagedLatent",
     "Params",
     "QuantizedWeight",
+    "RecurrentState",
+    "SharedKV",
+    "StateArray",
     "add_lora",
     "load_model",
     "merge_lora",
     "open_model",
     "register_model",
     "save_checkpoint",
+    "token_by_token",
     "with_lora",
 ]

@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pagejax.models import CausalLM, ModelShape, register_model
-from pagejax.models.context import token_by_token
-from pagejax.models.layer_cache import PagedKV, PagedLatent, RecurrentState, SharedKV, StateArray
+from pagejax.models import (
+    CausalLM,
+    ModelShape,
+    PagedKV,
+    PagedLatent,
+    RecurrentState,
+    SharedKV,
+    StateArray,
+    register_model,
+    token_by_token,
+)
 
 HEADS, WIDTH = 4, 32
 CACHES = {

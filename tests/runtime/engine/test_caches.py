@@ -67,6 +67,15 @@ def test_a_second_turn_computes_two_pages_again_at_most(hybrid):
         assert_greedy(model, [second], 3)
 
 
+def test_the_samples_of_one_prompt_compute_two_pages_again_at_most(hybrid):
+    model, llm, _ = hybrid
+    for index in range(4):
+        llm.engine.add_request(str(index), prompt(24, 31), greedy(3), dp_rank=0, dp_relax=False)
+    first, *others = drain(llm.engine).values()
+    assert first.num_cached_tokens == 0 and all(x.num_cached_tokens >= 31 - 2 * PAGE for x in others)
+    assert_greedy(model, [first, *others], 3)
+
+
 def test_a_preempted_request_resumes_from_its_last_snapshot(hybrid):
     model, llm, folder = hybrid
     engine, pinned = llm.engine, {"dp_rank": 1, "dp_relax": False}
