@@ -35,4 +35,5 @@ compile-check:
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # only for the models' chat templates that it collects
 	touch $@

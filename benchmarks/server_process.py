@@ -51,7 +51,7 @@ class ServerProcess:
                 stderr=log,
                 env=child_environment(**env or {}),
             )
-        self.port = int(self._wait_for_line(r"Listening on http://127\.0\.0\.1:(\d+)")[1])
+        self.port = int(self._wait_for_line(r"Listening on https?://127\.0\.0\.1:(\d+)")[1])
         self.url = f"http://127.0.0.1:{self.port}"
 
     @property

@@ -1,4 +1,4 @@
-"""Soaks a server that has a tiny model and a small cache with mixed requests, a tenth of them disconnecting.
+"""Soaks a server that has a tiny model and a small cache in all protocols, a tenth of the clients leaving.
 
     python -m benchmarks.server_soak
 
@@ -10,6 +10,7 @@ import asyncio
 import collections
 import json
 import random
+import re
 import sys
 import tempfile
 import time
@@ -22,24 +23,34 @@ from tests.support.tiny import write_tiny_checkpoint
 
 NUM_PAGES = 48
 MAX_MEMORY_GROWTH = 1.05
-FLAGS = (f"--num_pages={NUM_PAGES}", "--max_num_seqs=16", "--max_num_batched_tokens=64", "--headroom_pages=0")
+FLAGS = (
+    f"--num_pages={NUM_PAGES}",
+    "--max_num_seqs=16",
+    "--max_num_batched_tokens=64",
+    "--headroom_pages=0",
+    "--max_stored_response_bytes=100000",  # so that the store is full after the first fifth
+)
 
 
-def draw_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+def draw_request(rng: random.Random, max_tokens: int) -> tuple[str, dict[str, Any]]:
     text = rng.choice(["", "A system prompt that many of the requests share, two pages long. "])
     text += "".join(rng.choices("abcdefgh ", k=rng.randint(1, 40)))
     body = {
-        "max_tokens": rng.randint(1, 24),
         "ignore_eos": True,
-        "n": rng.choice([1] * 9 + [2]),
         "priority": rng.choice([-1, 0, 0, 0, 1]),
         "stream": rng.random() < 0.5,
         **rng.choice([{}, {}, {"temperature": 0}, {"top_p": 0.9, "seed": 1}, {"frequency_penalty": 1}]),
     }
+    messages, protocol = [{"role": "user", "content": text}], rng.randrange(4)
+    if protocol == 0:
+        return "/v1/responses", body | {"input": messages, "max_output_tokens": max_tokens}
+    if protocol == 1:
+        return "/v1/messages", body | {"messages": messages, "max_tokens": max_tokens}
+    body |= {"max_tokens": max_tokens, "n": rng.choice([1] * 9 + [2])}
     if body["stream"]:
         body["stream_options"] = {"include_usage": True}
-    if rng.random() < 0.5:
-        return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+    if protocol == 2:
+        return "/v1/chat/completions", body | {"messages": messages}
     return "/v1/completions", body | {"prompt": text, "logprobs": rng.choice([None] * 9 + [2])}
 
 
@@ -52,17 +63,19 @@ async def fetch(session: aiohttp.ClientSession, path: str, body: dict[str, Any],
             response.close()
             return "disconnected"
         text = await response.text()
-    last = json.loads(text.split("\n\n")[-3].removeprefix("data: ") if body["stream"] else text)
-    if "error" in last:
-        return f"status {last['error']['code']}"
-    return "complete" if last["usage"]["completion_tokens"] == body["n"] * body["max_tokens"] else "lost"
+    texts = re.findall(r"^data: (\{.*)$", text, re.MULTILINE) if body["stream"] else [text]
+    answers = [each.get("response", each) for each in map(json.loads, texts[-2:])]
+    if answers[-1].get("error"):
+        return "status of an error event"
+    usage = next((each["usage"] for each in reversed(answers) if each.get("usage")), {})
+    wanted = body.get("n", 1) * body.get("max_tokens", body.get("max_output_tokens"))
+    return "complete" if usage.get("completion_tokens", usage.get("output_tokens")) == wanted else "lost"
 
 
 async def one_request(session: aiohttp.ClientSession, rng: random.Random) -> str:
-    path, body = draw_request(rng)
-    leave_early, patience = rng.random() < 0.1, 300.0
-    if leave_early:  # while it waits or while it runs, but long before its end
-        body["max_tokens"], patience = 300, rng.uniform(0, 0.3)
+    leave_early = rng.random() < 0.1  # while it waits or while it runs, but long before its end
+    max_tokens, patience = (300, rng.uniform(0, 0.3)) if leave_early else (rng.randint(1, 24), 300.0)
+    path, body = draw_request(rng, max_tokens)
     try:
         return await asyncio.wait_for(fetch(session, path, body, leave_early), patience)
     except TimeoutError:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, varia
 from pagejax.models.config import Fields, ModelShape, read_json
 from pagejax.models.decoder import Decoder
 from pagejax.models.families.shared import Family
-from pagejax.models.loading import hub, orbax_files, safetensors_files, saved_forms, settings
+from pagejax.models.loading import buckets, hub, orbax_files, safetensors_files, saved_forms, settings
 from pagejax.models.loading.dummy import load_dummy
 from pagejax.models.loading.loader import Forms, Loader, Targets
 from pagejax.models.loading.quantized import checkpoint
@@ -120,25 +120,34 @@ def open_model(
     weights: bool = True,
     *,
     config: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    download_dir: str | None = None,
 ) -> ModelSource:
     """Finds and checks a model's files, and downloads those that are needed and not cached.
 
     Args:
       model: a hub id, a Hugging Face folder, a folder from `save_checkpoint`, or a step folder of an
-        Orbax CheckpointManager.
+        Orbax CheckpointManager. A folder under gs:// is copied to the cache.
       load_format: "auto", or "dummy" for random weights.
       weights: False neither downloads nor checks the weights, for a caller who has its own.
       config: the hub id or folder that gives config.json and the tokenizer, if `model` has only weights.
+      overrides: fields that replace those of config.json, or of its `text_config` where they stand there.
+      revision: the branch, tag or commit of `model` on the hub.
+      download_dir: in place of the hub's cache.
     """
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}.")
     restore_if_interrupted(Path(model).expanduser())
     marks = () if config is None else safetensors_files.ENTRY_FILES
-    weights_folder, is_hub_id = hub.find_folder(os.fspath(model), or_with=marks)
-    folder = orbax_files.find_config_folder(
-        weights_folder if config is None else hub.find_folder(os.fspath(config))[0]
-    )
-    values = read_json(folder / "config.json")
+    local = buckets.localized(os.fspath(model), weights and load_format == "auto", download_dir)
+    weights_folder, is_hub_id = hub.find_folder(local, marks, revision, download_dir)
+    folder = weights_folder
+    if config is not None:
+        local = buckets.localized(os.fspath(config), False, download_dir)
+        folder = hub.find_folder(local, download_dir=download_dir)[0]
+    folder = orbax_files.find_config_folder(folder)
+    values = settings.overridden(read_json(folder / "config.json"), overrides or {})
     is_orbax = orbax_files.is_orbax_folder(weights_folder)
     format = None if is_orbax else find_format(values)  # which describes safetensors
     module, family = build_abstract_module(values)

@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pagejax.errors import check_int
 from pagejax.runtime.values.messages import PreparedRequest
-from pagejax.runtime.values.outputs import RequestOutput
-from pagejax.runtime.values.sampling_params import SamplingParams
+from pagejax.runtime.values.outputs import RequestOutput, since
+from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
     from pagejax.runtime.engine.engine import Engine
     from pagejax.runtime.text.intake import Prompt
+    from pagejax.runtime.values.engine_args import EngineArgs
 
 _logger = logging.getLogger(__name__)
 
@@ -140,6 +141,10 @@ class AsyncLLM:
         self._thread = threading.Thread(target=self._run, name="pagejax-engine", daemon=True)
         self._thread.start()
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
     async def generate(
         self,
         prompt: Prompt,
@@ -152,7 +157,7 @@ class AsyncLLM:
         dp_relax: bool = True,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields cumulative outputs up to a finished one. Cancelling or closing it aborts the request."""
+        """Yields outputs of `output_kind` up to a finished one. Cancelling or closing it aborts them."""
         request = await asyncio.to_thread(
             self.engine.prepare_request,
             uuid.uuid4().hex if request_id is None else request_id,
@@ -164,9 +169,11 @@ class AsyncLLM:
             dp_relax=dp_relax,
             cache_salt=cache_salt,
         )
-        with self.submit([request]) as stream:
+        kind, earlier = request.params.output_kind, None
+        with self.submit([request], final_only=kind is RequestOutputKind.FINAL_ONLY) as stream:
             async for output in stream:
-                yield output
+                yield since(earlier, output) if kind is RequestOutputKind.DELTA else output
+                earlier = output
 
     def submit(
         self,
@@ -204,6 +211,8 @@ class AsyncLLM:
         """Ends the open requests with `EngineStoppedError` and releases the engine."""
         self._stop("The engine has been shut down.")
         self._thread.join()
+
+    shutdown = close  # vLLM's name
 
     def __enter__(self) -> Self:
         return self

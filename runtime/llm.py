@@ -17,8 +17,10 @@ from pagejax.runtime.device import processes
 from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
 from pagejax.runtime.text.chat import Chat, ChatFormat
+from pagejax.runtime.text.chat_settings import ChatSettings
 from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.values.engine_args import EngineArgs
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import RequestOutput
@@ -51,6 +53,10 @@ class LLM:
         devices, sizes = devices_and_sizes(mesh, params, options)
         self.engine = Engine(EngineOptions.from_keywords(model=model, **options | sizes), params, devices)
         self._request_ids = map(str, itertools.count())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -114,35 +120,45 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        reasoning_effort: str | None = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, whose keywords it takes, for one conversation or a list of them.
 
         `add_generation_prompt` is on unless `continue_final_message` is.
         """
-        chat_format = ChatFormat(self.get_tokenizer(), self.engine.options.model)
+        options = self.engine.options
+        settings = ChatSettings(reasoning_parser=options.reasoning_parser, chat_template=chat_template)
+        chat_format = ChatFormat(self.get_tokenizer(), options.model, settings)
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
-        chats, params = [], []
+        chats = []
         for index, own in enumerate(_per_prompt("params", sampling_params, len(conversations))):
             chat = Chat(
                 messages=conversations[index],
                 tools=tools or (),
                 tool_choice=tool_choice,
                 parallel_tool_calls=parallel_tool_calls,
+                documents=documents or (),
+                reasoning_effort=reasoning_effort,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
             with _naming_prompt(index):
-                chats.append(chat_format.prepare(chat, self.engine.max_model_len))
-                params.append(chats[-1].sampling_params(SamplingParams() if own is None else own))
-        outputs = self.generate([each.token_ids for each in chats], params, **keywords)
-        for output, prepared in zip(outputs, chats, strict=True):
-            output.prompt = prepared.text
+                prepared = chat_format.prepare(chat, self.engine.max_model_len)
+                chats.append(prepared.bind(SamplingParams() if own is None else own))
+        outputs = self.generate([each.prompt for each in chats], [each.params for each in chats], **keywords)
+        for output, bound in zip(outputs, chats, strict=True):
             for sample in output.outputs:
-                sample.tool_calls = prepared.calls_in(sample.text)
+                bound.read_whole(sample)
         return outputs
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those that the model's generation_config.json asks for."""
+        return SamplingParams(**self.engine.generation_defaults)
 
     def get_tokenizer(self) -> Tokenizer:
         if self.engine.tokenizer is None:

@@ -31,13 +31,23 @@ _OPTIONAL_FILES = (GENERATION_FILE, *_TOKENIZER_NAMES)
 _logger = logging.getLogger(__name__)
 
 
-def find_folder(model: str, or_with: Sequence[str] = ()) -> tuple[Path, bool]:
+def cache_folder(download_dir: str | None) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(download_dir or HF_HUB_CACHE).expanduser()
+
+
+def find_folder(
+    model: str, or_with: Sequence[str] = (), revision: str | None = None, download_dir: str | None = None
+) -> tuple[Path, bool]:
     """The folder with everything but perhaps the weights, and whether `model` is a hub id.
 
     A hub repository must have a config.json, or else one of the files `or_with`.
     """
     path = Path(model).expanduser()
     if model and path.is_dir():
+        if revision:
+            raise ValueError(f"revision is for a model on the hub, and {model} is a folder. Leave it out.")
         for name in _OPTIONAL_FILES:
             if (path / name).is_symlink() and not (path / name).exists():  # a cache, copied without its blobs
                 raise ValueError(
@@ -53,17 +63,19 @@ def find_folder(model: str, or_with: Sequence[str] = ()) -> tuple[Path, bool]:
 
     import huggingface_hub
 
-    marks = ("config.json", *or_with)
+    marks, cache = ("config.json", *or_with), cache_folder(download_dir)
     with contextlib.suppress(OSError, ValueError):
         for mark in marks:
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, mark), str):
+            if isinstance(
+                cached := huggingface_hub.try_to_load_from_cache(model, mark, cache, revision), str
+            ):
                 snapshot = _Snapshot(model, Path(cached).parent)
                 if not snapshot.lacking_side_files():
                     return snapshot.folder, True
     failures = []
     for mark in marks:
         try:  # This fixes the revision. Without a connection, it is the cached one.
-            snapshot = _Snapshot(model, _download(model, mark, None, "is no local folder").parent)
+            snapshot = _Snapshot(model, _download(model, mark, revision, cache, "is no local folder").parent)
         except ValueError as failure:
             failures.append(failure)
         else:
@@ -163,7 +175,7 @@ class _Snapshot:
 
     def fetch(self, name: str) -> None:
         revision = self.revision if self._published is not None else self._revision_to_ask_for
-        _download(self.model, name, revision, "is only partly cached")
+        _download(self.model, name, revision, self.folder.parents[2], "is only partly cached")
         if not (self.folder / name).exists():
             raise self._gone()
 
@@ -171,7 +183,9 @@ class _Snapshot:
     def _revision_to_ask_for(self) -> str:
         """Where a commit is not served by its hash, every file would seem to be absent from it."""
         cached = min(path.name for path in self.folder.iterdir() if path.is_file())
-        for revision in (self.revision, "main"):
+        refs = self.folder.parents[1] / "refs"  # the branches and tags that were asked for
+        names = [ref.relative_to(refs).as_posix() for ref in refs.rglob("*") if ref.is_file()]
+        for revision in dict.fromkeys([self.revision, "main", *names]):
             try:
                 if self._commit_of(cached, revision) == self.revision or revision == self.revision:
                     return revision
@@ -199,14 +213,15 @@ def _is_not_found(error: Exception) -> bool:
     return isinstance(error, huggingface_hub.errors.HfHubHTTPError) and error.response.status_code == 404
 
 
-def _download(model: str, name: str, revision: str | None, problem: str) -> Path:
+def _download(model: str, name: str, revision: str | None, cache: Path, problem: str) -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, cache_dir=cache))
     except Exception as error:  # the client lets its HTTP library's errors through, and those share no base
+        at = f" at the revision {revision!r}" if revision else ""
         reason = " ".join(str(error.__cause__ or error).split()[:60])
         raise ValueError(
-            f"{model!r} {problem}, and fetching its {name} from the Hugging Face hub failed. Check the name "
-            f"and the connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
+            f"{model!r} {problem}, and fetching its {name}{at} from the Hugging Face hub failed. Check the "
+            f"name and the connection; a gated or private model needs `hf auth login`. The hub said: {reason}"
         ) from error

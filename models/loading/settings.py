@@ -1,5 +1,6 @@
 """What a checkpoint's JSON files say beyond the decoder: its dtype, its end tokens and how it samples."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +62,14 @@ def eos_token_ids(generation_config: dict[str, Any], config: dict[str, Any]) -> 
                 raise ValueError(f"In {file}, eos_token_id is {value!r}, but must be an id or a list of ids.")
             return tuple(int(token) for token in ids if token >= 0)
     return ()
+
+
+def overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A field is replaced whole. The text model's own are found under `text_config` too."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config | dict(overrides)
+    outer = {key: value for key, value in overrides.items() if key != "text_config"}
+    inner = {key: value for key, value in outer.items() if key in text or key not in config}
+    if not isinstance(own := overrides.get("text_config", {}), Mapping):
+        raise ValueError("text_config in hf_overrides must be an object.")
+    return config | outer | {"text_config": text | inner | dict(own)}

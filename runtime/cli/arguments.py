@@ -1,4 +1,4 @@
-"""Parses a command's arguments, from the command line and from flag files.
+"""Parses a command's arguments, from the command line, from flag files and from a YAML config.
 
 A line of a flag file is one flag. What could be read in two ways is refused by its line, and no message
 repeats a line, which may hold an API key.
@@ -15,10 +15,12 @@ from typing import NamedTuple
 from absl import flags
 
 from pagejax.runtime.cli.files import read_lines
+from pagejax.runtime.cli.flag_kinds import HIDDEN, JsonFlag, WordsFlag
+from pagejax.runtime.values.vllm_settings import advice
 
 _logger = logging.getLogger(__name__)
 
-_FREE_TEXT = ("prompt", "stop", "extra_body")  # their values may hold anything, a # too
+_FREE_TEXT = ("prompt", "stop", "extra_body", "chat_template")  # their values may hold anything, a # too
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(.*)", re.DOTALL)
 _QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)(?:\s+(?:\\|#.*|//.*))?""")
 _TRAILER = re.compile(r"\s+(\\|(#|//)(\s.*)?)$")  # a comment, or a shell's line continuation
@@ -38,10 +40,15 @@ def parse(arguments: list[str], flag_values: flags.FlagValues) -> list[str] | No
     flags.DEFINE_multi_string("flagfile", None, "Read more flags, one a line", flag_values=flag_values)
     parser = _Parser(flag_values)
     parser.read(map(_Argument, arguments))
+    if "config" in flag_values and (path := flag_values["config"].value) is not None:
+        parser.read_config(os.path.expanduser(path))
+    parser.settle_words()
     if any(name in ("help", "h") for name, _ in parser.unknown):
         return None
     for name, argument in parser.unknown:
         if name not in parser.tolerated:
+            if "enforce_eager" in flag_values and (text := advice(name) or advice(name.removeprefix("no"))):
+                raise argument.refuse(f"pagejax lacks vLLM's flag --{name}. {text}")
             close = difflib.get_close_matches(name, list(flag_values), n=1)
             shown = re.sub("(?<=key).{2,}", "...", name, flags=re.IGNORECASE)  # a key whose = is missing
             hint = f" Did you mean --{close[0]}?" if close else ""
@@ -54,7 +61,7 @@ def format_help(summary: str, flag_values: flags.FlagValues) -> str:
     lines = [summary.strip(), "", "Flags (dashes work too):"]
     for name in flag_values:
         flag = flag_values[name]
-        if name == flag.name and not flag.help.startswith("Alias for"):
+        if name == flag.name and not flag.help.startswith(HIDDEN):
             default = "" if flag.default in (None, [], "") else f" [{flag.default}]"
             lead = f"  --{'[no]' * flag.boolean}{name} ".ljust(34)
             lines.append(
@@ -78,16 +85,59 @@ class _Parser:
         self._open_files: list[str] = []
         self._keys: dict[str, str] = {}  # by flag file
         self._flags_have_ended = False
+        self._open_list: str | None = None  # the flag to which a word would now be added
+        self._words: list[tuple[list[str], str]] = []  # each with the value that it belongs to
 
     def read(self, arguments: Iterable[_Argument]) -> None:
         remaining = iter(arguments)
         for argument in remaining:
-            if argument.text == "--" and not self._flags_have_ended:
+            open_list, self._open_list = self._open_list, None
+            text = re.sub(r"^-O=?(?=\d$)", "--optimization_level=", argument.text)
+            if text == "--" and not self._flags_have_ended:
                 self._flags_have_ended = True
-            elif not self._flags_have_ended and (match := _FLAG.fullmatch(argument.text)):
+            elif not self._flags_have_ended and (match := _FLAG.fullmatch(text)):
                 self._read_flag(argument, self._spelled(match[1]), match[2], remaining)
+            elif open_list and not argument.where:
+                self._open_list = open_list
+                self._words.append((self._flags[open_list].value, text))
             else:
                 self._read_positional(argument)
+
+    def settle_words(self) -> None:
+        """In `--api_key KEY MODEL`, the last word is the model, if nothing else names one."""
+        if self._words and not self.positional and not self._flags["model"].value:
+            self.positional.append(self._words.pop()[1])
+        for values, word in self._words:
+            values.append(word)
+
+    def read_config(self, path: str) -> None:
+        """Sets the flags that the command line has not."""
+        from pagejax.runtime.cli.config_file import read_config  # late, since YAML is slow to import
+
+        given = {name for name in self._flags if self._flags[name].present}
+        given |= {"model"} if self.positional else set()
+        for name, values, where in read_config(path):
+            argument, name = _Argument("", where), self._spelled(name)
+            is_negated = name not in self._flags
+            if not self._is_known(name) or name in ("config", "flagfile", "undefok"):
+                self.unknown.append((name, argument))
+            elif (own := name[2:] if is_negated else name) not in given and (values or own == "api_key"):
+                self._set_from_config(argument, own, values, is_negated)
+
+    def _set_from_config(self, argument: _Argument, name: str, values: list[str], is_negated: bool) -> None:
+        flag = self._flags[name]
+        if name == "api_key" and any(map(_VARIABLE.fullmatch, values)):
+            raise argument.refuse("a config file expands no variables. Use $VLLM_API_KEY itself instead.")
+        if isinstance(flag, WordsFlag) and len(values) != 1:
+            flag.value = values or [""]
+        elif len(values) > 1:
+            raise argument.refuse(f"{name} takes one value.")
+        elif flag.boolean:
+            word = values[0].lower()
+            self._set(argument, name, {"yes": "1", "on": "1", "no": "0", "off": "0"}.get(word, word))
+            flag.value = flag.value != is_negated
+        else:
+            self._set(argument, name, values[0])
 
     def _read_positional(self, argument: _Argument) -> None:
         text = argument.text
@@ -103,6 +153,12 @@ class _Parser:
         if not self._is_known(name):
             self.unknown.append((name, argument))
             return
+        if rest.startswith(".") and name in self._flags and isinstance(flag := self._flags[name], JsonFlag):
+            path, is_joined, text = rest[1:].partition("=")
+            if not is_joined and (text := next(remaining, _Argument("--")).text).startswith("--"):
+                raise argument.refuse(f"--{name}.{path} has no value.")
+            flag.set_key(path.split("."), text)
+            return
         if argument.where and _TRAILER.match(rest):
             rest = ""
         is_negated = name != "undefok" and name not in self._flags
@@ -116,6 +172,8 @@ class _Parser:
             if following is None or (name not in _FREE_TEXT and self._holds_flag(following.text)):
                 raise argument.refuse(f"--{name} has no value.")
             self._set(following, name, self._value(following, name, following.text))
+            if name in self._flags and isinstance(self._flags[name], WordsFlag):
+                self._open_list = name
         elif separator := re.match(r"=|\s+=\s*|\s+" if argument.where else "=", rest):
             value = rest[separator.end() :]
             has_words = len(_TRAILER.sub("", value).split()) > 1 and _unquoted(value) is None
@@ -146,7 +204,7 @@ class _Parser:
         return text
 
     def _set(self, argument: _Argument, name: str, value: str) -> None:
-        is_key_in_file = name == "api_key" and argument.where
+        is_key_in_file = name == "api_key" and argument.where and self._open_files
         if is_key_in_file and self._keys.setdefault(self._open_files[-1], value) != value:
             raise argument.refuse("a second --api_key would replace the first. Keep one.")
         if name == "undefok":

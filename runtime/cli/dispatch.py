@@ -21,7 +21,7 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "generate": _Command("generate", "answer prompts from the command line or a file"),
-    "serve": _Command("serve", "start an OpenAI-compatible server", status_after_signal=0),
+    "serve": _Command("serve", "start a server for OpenAI's and Anthropic's clients", status_after_signal=0),
     "bench": _Command("bench.command", "load an OpenAI-compatible server and report its latencies"),
     "simulate": _Command("simulate.command", "replay a workload through the scheduler, without a model"),
     "convert": _Command("convert", "write a model as an Orbax folder"),
@@ -90,7 +90,7 @@ def _log_to_stderr() -> None:
     import logging
 
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("pagejax")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

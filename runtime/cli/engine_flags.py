@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from pagejax.runtime.cli import signals
+from pagejax.runtime.cli import flag_kinds, signals
 from pagejax.runtime.cli.arguments import quoted
 from pagejax.runtime.values.options import EngineOptions
+from pagejax.runtime.values.vllm_settings import ENGINE_ALREADY
 
 if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
 
-_DEFINERS: dict[type, Callable[..., object]] = {
-    str: flags.DEFINE_string,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    bool: flags.DEFINE_bool,
+_SHORT_NAMES = {
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "ep": "enable_expert_parallel",
+    "q": "quantization",
+    "sc": "speculative_config",
 }
 
 
@@ -33,12 +36,13 @@ class _BinaryOptions(EngineOptions):
 def define_engine_flags(flag_values: flags.FlagValues) -> None:
     for field in dataclasses.fields(EngineOptions):
         choices = f"<{'|'.join(field.metadata['choices'])}> " * bool(field.metadata["choices"])
-        define = _DEFINERS[field.metadata["kind"]]
-        define(field.name, field.default, choices + field.metadata["help"], flag_values=flag_values)
-        if field.metadata["alias"]:
-            flags.DEFINE_alias(field.metadata["alias"], field.name, flag_values=flag_values)
-    flags.DEFINE_alias("tp", "tensor_parallel_size", flag_values=flag_values)
-    flags.DEFINE_alias("dp", "data_parallel_size", flag_values=flag_values)
+        kind = str if field.name == "max_model_len" else field.metadata["kind"]
+        flag_kinds.define(flag_values, field.name, kind, field.default, choices + field.metadata["help"])
+        for alias in field.metadata["aliases"]:
+            flags.DEFINE_alias(alias, field.name, flag_values=flag_values)
+    flag_kinds.define_accepted(flag_values, ENGINE_ALREADY)
+    for short, name in _SHORT_NAMES.items():
+        flag_values[short] = flag_values[name]
 
 
 def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOptions:
@@ -48,7 +52,9 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
         stray = quoted(args[-1], flag_values)
         raise ValueError(f"Unexpected argument {stray}: the only positional argument is the model.")
     values["model"] = values["model"] or "".join(args)
-    return _BinaryOptions(**values)
+    return _BinaryOptions.from_keywords(
+        **values, **{name: flag_values[name].value for name in ENGINE_ALREADY}
+    )
 
 
 def model_folders(options: EngineOptions) -> dict[str, str | None]:
@@ -105,6 +111,8 @@ def configure_jax(num_devices: int = 1) -> None:
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # it would take SIGTERM for itself
     }
+    if not sys.stderr.isatty():
+        settings["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # JAX would leave a quarter of a GPU unused
     if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):

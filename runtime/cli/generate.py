@@ -28,11 +28,13 @@ from pagejax.runtime.cli.engine_flags import (
 )
 from pagejax.runtime.cli.files import append, check_outputs
 from pagejax.runtime.cli.prompt_file import PLACEMENT_KEYS, SAMPLING_KEYS, PromptRecord, read_prompt_file
+from pagejax.runtime.text.chat_settings import ChatSettings
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from pagejax.runtime.engine.engine import Engine
+    from pagejax.runtime.text.answers.bound_chat import BoundChat
     from pagejax.runtime.values.messages import PreparedRequest
     from pagejax.runtime.values.outputs import RequestOutput
 
@@ -90,15 +92,15 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
 
     with contextlib.closing(start_engine(options)) as engine:
         num_signals = signals.defer(_CLUSTER_GRACE_SECONDS if options.is_multi_process else _GRACE_SECONDS)
-        requests = [
+        prepared = [
             _prepare(engine, str(index), record, own, flag_values.chat)
             for index, (record, own) in enumerate(zip(records, params, strict=True))
         ]
         start = time.perf_counter() - engine.compile_seconds
-        is_stream = output is None and len(requests) == 1 == defaults.n
+        is_stream = output is None and len(prepared) == 1 == defaults.n
         errors: dict[int, object] = {}
         outputs = _outputs(
-            engine, requests, errors, num_signals, use_tqdm=sys.stderr.isatty() and not is_stream
+            engine, prepared, errors, num_signals, use_tqdm=sys.stderr.isatty() and not is_stream
         )
         if is_stream:
             _stream(outputs)
@@ -154,7 +156,7 @@ def _check_outputs(flag_values: flags.FlagValues, options: EngineOptions) -> Non
 
 def _prepare(
     engine: Engine, name: str, record: PromptRecord, params: SamplingParams, chat: bool
-) -> PreparedRequest:
+) -> tuple[PreparedRequest, BoundChat | None]:
     from pagejax.runtime.text.chat import Chat, ChatFormat  # late, so that --help need not wait for it
 
     fields = record.fields
@@ -165,14 +167,16 @@ def _prepare(
             if engine.tokenizer is None:
                 raise ValueError("Chat needs a tokenizer, but --skip_tokenizer_init is set.")
             messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
-            chat_format = ChatFormat(engine.tokenizer, engine.options.model)
-            prompt = chat_format.prepare(Chat(messages=messages), engine.max_model_len).token_ids
-        return engine.prepare_request(name, prompt, params, **placement)
+            settings = ChatSettings(reasoning_parser=engine.options.reasoning_parser)
+            chat_format = ChatFormat(engine.tokenizer, engine.options.model, settings)
+            bound = chat_format.prepare(Chat(messages=messages), engine.max_model_len).bind(params)
+            return engine.prepare_request(name, bound.prompt, bound.params, **placement), bound
+        return engine.prepare_request(name, prompt, params, **placement), None
 
 
 def _outputs(
     engine: Engine,
-    requests: list[PreparedRequest],
+    requests: list[tuple[PreparedRequest, BoundChat | None]],
     errors: dict[int, object],
     num_signals: Callable[[], int],
     use_tqdm: bool,
@@ -180,7 +184,7 @@ def _outputs(
     """Every step's outputs, up to the end or a signal. Notes the causes of failures in `errors`, by index."""
     from tqdm import tqdm
 
-    for request in requests:
+    for request, _ in requests:
         engine.submit(request)
     with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
         while engine.has_unfinished_requests() and not num_signals():
@@ -189,6 +193,8 @@ def _outputs(
                     progress.set_postfix_str(f"{engine.stats().num_generated_tokens} tokens", refresh=False)
                     progress.update()
                     for sample in output.outputs:
+                        if chat := requests[int(output.request_id)][1]:
+                            chat.read_whole(sample)
                         if sample.finish_reason == "error":
                             errors.setdefault(int(output.request_id), sample.stop_reason)
                 yield output

@@ -12,7 +12,9 @@ from pagejax.runtime.values.sampling_params import SamplingParams
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 PLACEMENT_KEYS = ("priority", "deadline", "dp_rank", "dp_relax", "cache_salt")
-SAMPLING_KEYS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+SAMPLING_KEYS = tuple(
+    field.name for field in dataclasses.fields(SamplingParams) if field.name != "output_kind"
+)
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".yaml", ".yml", ".toml", ".xml")

@@ -139,8 +139,8 @@ def _draw(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
 def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
     def score(logits: jax.Array, rows: jax.Array, tokens: jax.Array) -> sampler.Scores:
         if b.options.logprobs_mode == "processed_logprobs":
-            return sampler.score_processed(logits, rows, tokens)
-        return sampler.score(logits, tokens)
+            return sampler.score_processed(logits, rows, tokens, b.max_logprobs)
+        return sampler.score(logits, tokens, b.max_logprobs)
 
     tokens = b.target.on_each_rank((num_rows,)).update(sharding=b.target.readable)
     return jax.jit(per_rank(score, b.target.mesh), out_shardings=b.target.readable).lower(
@@ -153,7 +153,8 @@ def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
         params: StepWeights, hidden: jax.Array, indices: jax.Array, tokens: jax.Array
     ) -> sampler.Scores:
         logits = logits_at(b.step_form.module(params), hidden, indices, b.target.mesh)
-        return per_rank(sampler.score, b.target.mesh)(logits, tokens)
+        score = functools.partial(sampler.score, num_top=b.max_logprobs)
+        return per_rank(score, b.target.mesh)(logits, tokens)
 
     chunk = b.target.on_each_rank((SCORE_ROWS,))
     jitted = jax.jit(score_prompt, out_shardings=b.target.readable)

@@ -33,7 +33,7 @@ class Needs(enum.IntFlag):
 
 @dataclasses.dataclass(slots=True)
 class PackedStep:
-    """A step as plain host values. Most need only the first three. The last four have a list per rank."""
+    """A step as plain host values. Most need only the first three. The pairs have a list per rank."""
 
     bucket: Bucket
     buffer: np.ndarray  # int32 [ranks * buffer size], see StepInputs
@@ -44,6 +44,7 @@ class PackedStep:
     prompt_targets: list[Pairs]  # (index of a token in the step, the prompt token after it)
     page_saves: Sequence[Pairs]
     page_loads: Sequence[Pairs]
+    wanted_ids: np.ndarray | None = None  # int32 [ids, ranks * rows]: further tokens to score
 
 
 class StepResult(NamedTuple):
@@ -52,6 +53,7 @@ class StepResult(NamedTuple):
     tokens: jax.Array  # [ranks * rows]
     scores: Scores | None
     prompt_scores: list[Scores]  # one per chunk of `prompt_targets`
+    wanted_scores: Sequence[Scores] = ()  # one per row of `wanted_ids`
 
 
 class Runner:
@@ -97,14 +99,14 @@ class Runner:
         self._prepare(step)
         forward = self.programs["forward", step.bucket]
         self._state, outputs = forward(weights, self._state, self._put(step.buffer))
-        tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, None)
+        tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, [])
         prompt_scores = [
             self.programs["score_prompt", None](weights, self._state.hidden, *map(self._put, chunk))
             for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
         ]
-        for array in itertools.chain([tokens], scores or (), *prompt_scores):
+        for array in itertools.chain([tokens], *scores, *prompt_scores):
             array.copy_to_host_async()
-        return StepResult(tokens, scores, prompt_scores)
+        return StepResult(tokens, scores[0] if scores else None, prompt_scores, scores[1:])
 
     def _prepare(self, step: PackedStep) -> None:
         """Brings the device what newly admitted sequences need."""
@@ -122,7 +124,7 @@ class Runner:
             replicated = TokenTables(*(to_devices(row, self._by_rank.update(spec=P())) for row in rows))
             self._tables = self.programs["load_slot", None](self._tables, self._put(slots), replicated)
 
-    def _sample(self, step: PackedStep, outputs: StepOutputs) -> tuple[jax.Array, Scores | None]:
+    def _sample(self, step: PackedStep, outputs: StepOutputs) -> tuple[jax.Array, list[Scores]]:
         needs, num_rows = step.needs, step.bucket.num_rows
         tokens, logits, rows = outputs
         if needs & (Needs.TABLES | Needs.GRAMMAR):
@@ -136,9 +138,11 @@ class Runner:
             tokens, last_tokens = self.programs["draw", num_rows](logits, rows, self._state.last_tokens)
             self._state = self._state._replace(last_tokens=last_tokens)
         if not needs & Needs.SCORE:
-            return tokens, None
+            return tokens, []
         scored = outputs.logits if self._blueprint.options.logprobs_mode == "raw_logprobs" else logits
-        return tokens, self.programs["score", num_rows](scored, rows, tokens)
+        wanted = () if step.wanted_ids is None else step.wanted_ids
+        targets = [tokens, *(to_devices(each, self._blueprint.target.readable) for each in wanted)]
+        return tokens, [self.programs["score", num_rows](scored, rows, each) for each in targets]
 
     def _allow_all(self, num_rows: int) -> jax.Array:
         if num_rows not in self._all_allowed:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from pagejax.pallas_kernels.cpu.xla_ops import row_max
 from pagejax.runtime.device.step_buffer import Controls
-from pagejax.runtime.values.sampling_params import MAX_LOGPROBS
 
 NOT_FINITE = -1
 """Stands for the token of a row whose logits allow no choice."""
@@ -34,8 +33,8 @@ class Scores(NamedTuple):
 
     logprob: jax.Array  # [rows]
     rank: jax.Array  # [rows]
-    top_ids: jax.Array  # [rows, MAX_LOGPROBS]
-    top_logprobs: jax.Array  # [rows, MAX_LOGPROBS]
+    top_ids: jax.Array  # [rows, alternatives]
+    top_logprobs: jax.Array  # [rows, alternatives]
 
 
 def greedy(logits: jax.Array) -> jax.Array:
@@ -122,22 +121,22 @@ def draw(logits: jax.Array, rows: jax.Array, last_tokens: jax.Array) -> tuple[ja
     return tokens, last_tokens.at[c.slot].set(tokens, mode="drop")
 
 
-def score(logits: jax.Array, tokens: jax.Array) -> Scores:
+def score(logits: jax.Array, tokens: jax.Array, num_top: int) -> Scores:
     """The logprobs of `tokens` and of the likeliest alternatives."""
     logprobs = jax.nn.log_softmax(logits)
     chosen = _take(logprobs, tokens)
     # The likeliest tokens all lie in the blocks with the highest maxima, so only those are sorted.
     blocks = _blocks(logprobs)
-    _, best_blocks = jax.lax.top_k(blocks.max(-1), min(MAX_LOGPROBS, blocks.shape[1]))
+    _, best_blocks = jax.lax.top_k(blocks.max(-1), min(num_top, blocks.shape[1]))
     candidates = _take(blocks, best_blocks).reshape(len(logits), -1)
-    top_logprobs, top = jax.lax.top_k(candidates, MAX_LOGPROBS)
+    top_logprobs, top = jax.lax.top_k(candidates, num_top)
     top_ids = _take(best_blocks, top // _BLOCK) * _BLOCK + top % _BLOCK
     return Scores(chosen, (logprobs > chosen[:, None]).sum(-1) + 1, top_ids, top_logprobs)
 
 
-def score_processed(logits: jax.Array, rows: jax.Array, tokens: jax.Array) -> Scores:
+def score_processed(logits: jax.Array, rows: jax.Array, tokens: jax.Array, num_top: int) -> Scores:
     """Like `score`, in the distribution that `draw` samples from."""
-    return score(_scaled(logits, Controls.decode(rows)), tokens)
+    return score(_scaled(logits, Controls.decode(rows)), tokens, num_top)
 
 
 def _scaled(logits: jax.Array, c: Controls) -> jax.Array:

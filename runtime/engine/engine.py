@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
+from pagejax.errors import InvalidRequestError
 from pagejax.models import Params, save_checkpoint
 from pagejax.runtime.device import processes
 from pagejax.runtime.device.runner import Runner
@@ -14,6 +15,7 @@ from pagejax.runtime.device.setup.startup import check_devices
 from pagejax.runtime.device.weights import UnavailableError, Weights
 from pagejax.runtime.engine.step_loop import StepLoop, make_router
 from pagejax.runtime.engine.trace import TraceWriter
+from pagejax.runtime.text.chat_settings import ChatSettings
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.intake import Intake, Limits, Prompt
 from pagejax.runtime.text.output_builder import OutputBuilder
@@ -22,7 +24,7 @@ from pagejax.runtime.values.generation_defaults import defaults_from_generation_
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import EngineStats, FinishReason, RequestOutput
-from pagejax.runtime.values.sampling_params import SamplingParams
+from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
 
 _logger = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class Engine:
         self.options = options
         if params is not None and options.load_format != "auto":
             raise ValueError("load_format has no effect when params are given. Leave it out.")
+        ChatSettings(reasoning_parser=options.reasoning_parser)  # refuses an unknown one
         processes.join(options)
         blueprint = draw_up(options, devices, params=params)
         self._source = source = blueprint.model.source
@@ -83,7 +86,12 @@ class Engine:
         eos_token_ids = frozenset(token for token in eos if token is not None and token < self.vocab_size)
         grammars = GrammarCompiler(self.tokenizer, self.vocab_size, eos_token_ids)
         limits = Limits(
-            self.vocab_size, self.max_model_len, eos_token_ids, self.num_ranks, options.scheduling_policy
+            self.vocab_size,
+            self.max_model_len,
+            eos_token_ids,
+            self.num_ranks,
+            options.scheduling_policy,
+            blueprint.max_logprobs,
         )
         self._intake = Intake(limits, self.tokenizer, grammars, router.check)
         self.prepare_request = self._intake.prepare
@@ -101,16 +109,21 @@ class Engine:
         self._is_closed = False
         _logger.info("%s", blueprint.summary())
 
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._source.generation_config
+
     @functools.cached_property
     def generation_defaults(self) -> dict[str, Any]:
         """Lazy, so that a bad generation_config.json stops only those who apply it."""
-        return defaults_from_generation_config(
-            self._source.generation_config, self.max_model_len, self.vocab_size
-        )
+        return defaults_from_generation_config(self.generation_config, self.max_model_len, self.vocab_size)
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
         """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""
-        self.submit(self.prepare_request(request_id, prompt, params, **placement))
+        request = self.prepare_request(request_id, prompt, params, **placement)
+        if request.params.output_kind is not RequestOutputKind.CUMULATIVE:
+            raise InvalidRequestError("output_kind is for AsyncLLM: step() is cumulative.", "output_kind")
+        self.submit(request)
 
     @_clean_if_interrupted
     def submit(self, request: PreparedRequest) -> None:

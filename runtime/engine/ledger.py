@@ -15,6 +15,7 @@ from pagejax.runtime.engine.drafts import NgramDrafter
 from pagejax.runtime.engine.packing import RankRows
 from pagejax.runtime.engine.sample import Sample
 from pagejax.runtime.engine.scores import ScoreReader
+from pagejax.runtime.text.answers.thinking import request_grammar
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.values.messages import (
     Admitted,
@@ -42,7 +43,7 @@ class Ledger:
 
     def open(self, request: PreparedRequest) -> None:
         params, prompt = request.params, request.prompt_token_ids
-        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        grammar = request_grammar(self._grammars, request)
         seed = f"{self._options.seed}/{self._num_unseeded}" if params.seed is None else params.seed
         self._num_unseeded += params.seed is None
         # Shared where it can be, so that a step reads one set and not one for each request.
@@ -95,7 +96,7 @@ class Ledger:
     ) -> tuple[dict[str, list[int]], list[Ended]]:
         """Waits for a step. Returns each sample's new tokens, and the ends that are yet to be closed."""
         tokens_by_rank = np.asarray(result.tokens).reshape(len(rows), -1).tolist()
-        scores = ScoreReader(result.scores, len(rows)) if result.scores else None
+        scores = ScoreReader(result.scores, len(rows), result.wanted_scores) if result.scores else None
         ends = self._record_prompt_scores(rows, [ScoreReader(s, len(rows)) for s in result.prompt_scores])
         new = NewTokens([], [], {}, set(), weight_version, time.monotonic())
         by_sample: dict[str, list[int]] = {}
@@ -117,7 +118,7 @@ class Ledger:
                     ends.append(_fail(sample))
                     continue
                 if scores and sample.params.logprobs is not None:
-                    new.scores[len(new.token_ids)] = scores.at(rank, row, sample.params.logprobs)
+                    new.scores[len(new.token_ids)] = scores.of_sampled(rank, row, sample.params)
                 if end := sample.append(token):
                     ended, is_text = end
                     sample.is_open = False

@@ -14,6 +14,7 @@ from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 from pagejax.runtime.device.transfer import OUT_OF_RANGE
 from pagejax.runtime.engine.sample import Sample
+from pagejax.runtime.engine.scores import wanted_ids
 from pagejax.scheduler import ScheduledItem, StepPlan
 
 _GREEDY_BELOW = 1e-5
@@ -60,6 +61,8 @@ class Packer:
             if self._blueprint.num_states:
                 self._pack_states(rank, inputs, plan)
             rows.append(RankRows(self._pack_rows(step, rank, inputs, numbers[rank], own), scored))
+        if step.needs & Needs.SCORE:
+            step.wanted_ids = wanted_ids([each.sampled for each in rows], bucket.num_rows)
         return step, rows
 
     def _bucket(self, counts_by_rank: list[np.ndarray]) -> Bucket:
@@ -179,7 +182,7 @@ def _needs(sample: Sample, vocab_size: int) -> Needs:
     is_random = params.temperature >= _GREEDY_BELOW
     wanted = {
         Needs.TABLES: params.has_penalties or params.logit_bias or params.min_tokens,
-        Needs.GRAMMAR: params.structured_outputs,
+        Needs.GRAMMAR: sample.grammar,
         Needs.TOP_K: is_random and 0 < params.top_k < vocab_size,
         Needs.TOP_P: is_random and params.top_p < 1,
         Needs.DRAW: is_random,

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from pagejax.runtime.engine.drafts import NgramDrafter
+from pagejax.runtime.text.answers.thinking import ThinkingGrammar
 from pagejax.runtime.text.grammar import Grammar
 from pagejax.runtime.values.messages import Ended
 from pagejax.runtime.values.sampling_params import SamplingParams
@@ -20,7 +21,7 @@ class Sample:
     eos_token_ids: frozenset[int]
     stop_token_ids: frozenset[int]  # the EOS ids among them
     key: tuple[int, int]  # of its random numbers
-    grammar: Grammar | None
+    grammar: Grammar | ThinkingGrammar | None
     drafter: NgramDrafter | None
     num_scored: int  # the prompt tokens that have their logprobs, or need none
     token_ids: list[int] = dataclasses.field(default_factory=list)

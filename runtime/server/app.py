@@ -1,50 +1,51 @@
-"""The routes, and what every request passes through."""
+"""The routes."""
 
 import asyncio
 import concurrent.futures
 import dataclasses
-import hmac
+import functools
 import re
 import time
-import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 import pagejax
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.async_llm import AsyncLLM
-from pagejax.runtime.server.body import Body, Precheck, parse_body, read_body
+from pagejax.runtime.server.anthropic.answer import MessageAnswer, count_tokens
+from pagejax.runtime.server.anthropic.schemas import CountTokensRequest, MessagesRequest
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
 from pagejax.runtime.server.metrics import Metrics
 from pagejax.runtime.server.openai import tokens
-from pagejax.runtime.server.openai.answer import Answer, Json
 from pagejax.runtime.server.openai.chat import ChatAnswer
 from pagejax.runtime.server.openai.completions import CompletionAnswer, check_num_prompts
 from pagejax.runtime.server.openai.models import model_card
-from pagejax.runtime.server.openai.response import AnswerResponse, json_response
 from pagejax.runtime.server.openai.schemas import (
-    REQUEST_ID_PATTERN,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
-    GenerationRequest,
     TokenizeRequest,
 )
 from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.server.responses.answer import ResponseAnswer
+from pagejax.runtime.server.responses.schemas import ResponsesRequest
+from pagejax.runtime.server.responses.store import ResponseStore
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.server.wire.body import Body, Precheck, parse_body, read_body
+from pagejax.runtime.server.wire.generation import Generation
+from pagejax.runtime.server.wire.response import AnswerResponse, json_response
+from pagejax.runtime.server.wire.schema import Json, SamplingRequest
 from pagejax.runtime.text.chat import check_num_pieces
 
-OPEN_PATHS = ("/health", "/metrics")
 RANK_HEADER = "X-data-parallel-rank"
 LARGE_BODY_BYTES = 64 * 1024
 
 T = TypeVar("T")
-Generation = TypeVar("Generation", bound=GenerationRequest)
+Sampling = TypeVar("Sampling", bound=SamplingRequest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,7 @@ class App:
         self._options = options
         self._backend: _Backend | None = None
         self._created = int(time.time())
+        self._store = ResponseStore(options.max_stored_response_bytes)
         # Large bodies queue among themselves, so they never hold up a small one.
         self._large_bodies = concurrent.futures.ThreadPoolExecutor(2, "pagejax-large-bodies")
         # Enough threads that a few slow grammars hold up no urgent request.
@@ -70,47 +72,32 @@ class App:
             api.add_exception_handler(error_type, _handle_error)
         api.post("/v1/completions")(self._completions)
         api.post("/v1/chat/completions")(self._chat_completions)
+        api.post("/v1/responses")(self._responses)
+        api.get("/v1/responses/{name}")(self._stored_response)
+        api.delete("/v1/responses/{name}")(self._delete_response)
+        api.post("/v1/messages")(self._messages)
+        api.post("/v1/messages/count_tokens")(self._count_tokens)
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.post("/tokenize")(self._tokenize)
         api.post("/detokenize")(self._detokenize)
+        api.get("/tokenizer_info")(self._tokenizer_info)
+        api.get("/load")(self._load)
         if options.allow_cache_reset:
             api.post("/reset_prefix_cache")(self._reset_prefix_cache)
         api.get("/version")(self._version)
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)
 
-    def attach(self, llm: AsyncLLM) -> None:
-        model = ServedModel(llm.engine, self._options)
-        self._backend = _Backend(llm, model, Metrics(llm, model.name))
+    def attach(self, llm: AsyncLLM, model: ServedModel) -> None:
+        self._backend = _Backend(llm, model, Metrics(llm, model.name, self._options.metrics_prefix))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        state = scope["state"] = {"request_id": uuid.uuid4().hex}
+        await self._api(scope, receive, send)
 
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", state["request_id"].encode())]
-                if self._backend is not None:
-                    self._backend.metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        try:
-            state["request_id"] = _given_request_id(headers) or state["request_id"]
-            if scope["path"] not in OPEN_PATHS:
-                self._check_api_key(headers)
-        except EXPECTED_ERRORS as error:
-            await error_response(error)(scope, receive, send_with_id)
-        else:
-            await self._api(scope, receive, send_with_id)
-
-    def _check_api_key(self, headers: Headers) -> None:
-        if self._options.api_key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1"), self._options.api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            raise ApiError(401, "Send the server's API key in the header `Authorization: Bearer KEY`.")
+    def count_response(self, status: int) -> None:
+        if self._backend is not None:
+            self._backend.metrics.responses.labels(status).inc()
 
     @property
     def _ready(self) -> _Backend:
@@ -127,25 +114,41 @@ class App:
         )
 
     async def _chat_completions(self, request: Request) -> Response:
+        return await self._generate(request, ChatRequest, ChatAnswer, self._few_pieces("messages"))
+
+    async def _responses(self, request: Request) -> Response:
+        prepare = functools.partial(ResponseAnswer, store=self._store)
+        return await self._generate(request, ResponsesRequest, prepare, self._few_pieces("input"))
+
+    async def _stored_response(self, name: str) -> Response:
+        return Response(self._store.get(name, "response_id").response, media_type="application/json")
+
+    async def _delete_response(self, name: str) -> Response:
+        self._store.delete(name)
+        return json_response({"id": name, "object": "response", "deleted": True})
+
+    async def _messages(self, request: Request) -> Response:
+        return await self._generate(request, MessagesRequest, MessageAnswer, self._few_pieces("messages"))
+
+    async def _count_tokens(self, request: Request) -> Response:
+        return json_response(await self._off_loop(request, CountTokensRequest, count_tokens))
+
+    def _few_pieces(self, field: str) -> Precheck:
         limit = self._ready.model.engine.max_model_len
-        return await self._generate(
-            request, ChatRequest, ChatAnswer, lambda fields: check_num_pieces(fields.get("messages"), limit)
-        )
+        return lambda fields: check_num_pieces(fields.get(field), limit, field)
 
     async def _generate(
         self,
         request: Request,
-        schema: type[Generation],
-        prepare: Callable[[ServedModel, Generation], Answer],
+        schema: type[Sampling],
+        prepare: Callable[[ServedModel, Sampling], Generation],
         precheck: Precheck,
     ) -> Response:
         arrival_time, backend = time.monotonic(), self._ready
         answer = await self._off_loop(
             request, schema, lambda model, body: prepare(model, _with_headers(body, request)), precheck
         )
-        return AnswerResponse(
-            backend.llm, answer, backend.metrics.observer(answer.body.priority, arrival_time)
-        )
+        return AnswerResponse(backend.llm, answer, backend.metrics.observer(answer.priority, arrival_time))
 
     async def _off_loop(
         self,
@@ -166,6 +169,15 @@ class App:
 
     async def _detokenize(self, request: Request) -> Response:
         return json_response(await self._off_loop(request, DetokenizeRequest, tokens.detokenize))
+
+    async def _tokenizer_info(self) -> Response:
+        return json_response(await asyncio.to_thread(tokens.tokenizer_info, self._ready.model))
+
+    async def _load(self) -> Response:
+        stats = self._ready.llm.stats
+        return json_response(
+            {"server_load": stats.num_waiting + sum(rank.num_running for rank in stats.ranks)}
+        )
 
     async def _models(self) -> Response:
         return json_response({"object": "list", "data": [self._card(n) for n in self._options.model_names]})
@@ -195,17 +207,10 @@ class App:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, request.state.route)
 
 
-def _given_request_id(headers: Headers) -> str | None:
-    request_id = headers.get("x-request-id")
-    if request_id and not re.match(REQUEST_ID_PATTERN, request_id):
-        raise InvalidRequestError("X-Request-Id must be at most 200 ASCII characters.", "X-Request-Id")
-    return request_id
-
-
-def _with_headers(body: Generation, request: Request) -> Generation:
+def _with_headers(body: Sampling, request: Request) -> Sampling:
     if body.request_id is not None and not request.headers.get("x-request-id"):
         request.state.request_id = body.request_id
     body.request_id = request.state.request_id

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pagejax.runtime.server.options import API_KEY_VARIABLE, ServerOptions
@@ -28,7 +28,7 @@ def guarded(options: ServerOptions, environ: Mapping[str, str], *, is_multi_proc
             "$VLLM_HOST_IP is set, but pagejax cannot keep the traffic between its processes to one address. "
             "Isolate their network, and unset it."
         )
-    changes: dict[str, Any] = {"api_key": api_key(options.api_key, environ)}
+    changes: dict[str, Any] = {"api_keys": api_keys(options.api_keys, environ)}
     for variable, name in _LIMITS.items():
         limit = _number(variable, environ)
         if limit is not None and (limit > 0 or name not in _OFF_AT_ZERO):
@@ -36,6 +36,12 @@ def guarded(options: ServerOptions, environ: Mapping[str, str], *, is_multi_proc
     if _number("VLLM_SERVER_DEV_MODE", environ) == 0:
         changes["allow_cache_reset"] = False
     return dataclasses.replace(options, **changes)
+
+
+def api_keys(flags: Sequence[str], environ: Mapping[str, str]) -> tuple[str, ...]:
+    given: Sequence[str | None] = flags or [None]
+    keys = (api_key(flag, {} if index else environ) for index, flag in enumerate(given))
+    return tuple(filter(None, keys))
 
 
 def api_key(flag: str | None, environ: Mapping[str, str]) -> str | None:

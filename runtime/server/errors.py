@@ -1,14 +1,15 @@
-"""Every failure as an HTTP status and a body in OpenAI's error shape."""
+"""Every failure as an HTTP status and a body in its protocol's error shape."""
 
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from pagejax.errors import InvalidRequestError
+from pagejax.errors import ContextLengthError, InvalidRequestError
 from pagejax.runtime.async_llm import EngineStoppedError, QueueFullError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -42,8 +43,15 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
-def error_response(error: Exception) -> JSONResponse:
-    body = error_body(error)
-    status = body["error"]["code"]
+def anthropic_error_body(error: Exception) -> dict[str, Any]:
+    details = error_body(error)["error"]
+    lead = "prompt is too long: " * isinstance(error, ContextLengthError)  # agents then shorten their history
+    kind = _ANTHROPIC_TYPES.get(details["code"], details["type"])
+    return {"type": "error", "error": {"type": kind, "message": lead + details["message"]}}
+
+
+def error_response(error: Exception, route: str) -> JSONResponse:
+    status = error_body(error)["error"]["code"]
+    body = anthropic_error_body(error) if route.startswith("/v1/messages") else error_body(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     return JSONResponse(body, status, headers)

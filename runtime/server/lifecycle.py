@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -16,9 +17,10 @@ import uvicorn
 
 from pagejax.runtime.async_llm import AsyncLLM
 from pagejax.runtime.server.app import App
+from pagejax.runtime.server.gate import guarded_app
 from pagejax.runtime.server.metrics import load_line
 from pagejax.runtime.server.options import ServerOptions
-from pagejax.runtime.server.served_model import sampling_defaults
+from pagejax.runtime.server.served_model import ServedModel
 
 if TYPE_CHECKING:  # no module here may import JAX: `start_engine` has to configure it first
     from pagejax.runtime.engine.engine import Engine
@@ -46,33 +48,42 @@ def serve(
     prometheus_client.disable_created_metrics()
     app = App(options)
     config = uvicorn.Config(
-        app,
+        guarded_app(app, options),
         interface="asgi3",
         lifespan="off",
         ws="none",
         log_config=None,
         log_level="warning",
         access_log=False,
+        ssl_keyfile=options.ssl_keyfile,
+        ssl_certfile=options.ssl_certfile,
+        ssl_ca_certs=options.ssl_ca_certs,
+        ssl_cert_reqs=options.ssl_cert_reqs,
         timeout_keep_alive=75,  # longer than clients keep an idle connection: they never reuse a closed one
     )
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        raise ValueError(f"The --ssl flags need a certificate and its key, in PEM format: {error}") from None
     server = uvicorn.Server(config)
     # Off the main thread, uvicorn leaves the signals to us, and answers /health while the model loads.
     http = threading.Thread(target=server.run, args=([listener],), name="pagejax-http", daemon=True)
-    url = _url(listener)
+    url = _url(listener, "https" if config.is_ssl else "http")
     http.start()
     _logger.info("Listening on %s. Loading the model.", url)
     try:
         engine = start_engine()
         try:
-            sampling_defaults(engine, options)  # to refuse them before the minutes of compiling
+            model = ServedModel(engine, options)  # to refuse its defaults before the minutes of compiling
         except ValueError:
             engine.close()  # which ends the other processes
             raise
-        engine.warm_up(show_progress=True)
+        model.log_formats()
+        engine.warm_up(show_progress=sys.stderr.isatty())
         with AsyncLLM(engine, max_waiting_requests=options.max_waiting_requests) as llm:
             gc.freeze()  # or each full collection walks all of JAX and pauses every stream
             num_signals = defer_signals(options.shutdown_timeout_seconds + _CLOSING_SECONDS, _CLOSING_SECONDS)
-            app.attach(llm)
+            app.attach(llm, model)
             _logger.info("Serving %s on %s", options.model_names[0], url)
             _log_load(
                 llm, options.log_interval_seconds, until=lambda: num_signals() > 0 or not http.is_alive()
@@ -100,6 +111,6 @@ def _log_load(llm: AsyncLLM, interval: float, until: Callable[[], bool]) -> None
             before, since = after, since + seconds
 
 
-def _url(listener: socket.socket) -> str:
+def _url(listener: socket.socket, scheme: str) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

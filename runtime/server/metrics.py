@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pagejax.runtime.async_llm import AsyncLLM, Observer
 from pagejax.runtime.values.outputs import EngineStats, RequestOutput, count_tokens
 from pagejax.scheduler import RankStats
 
-PREFIX = "pagejax:"
 MAX_PRIORITY_LABEL = 3  # clients choose priorities, so those further out share two labels
 
 _SECONDS = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 2.5, 5, 7.5)]
@@ -37,6 +36,7 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "request_time_per_output_token_seconds": ("Decode time per token after the first.", _SECONDS),
     "request_prompt_tokens": ("Prompt tokens of a request.", _TOKENS),
     "request_generation_tokens": ("Generated tokens of a request.", _TOKENS),
+    "request_max_num_generation_tokens": ("Generated tokens of a request's longest sample.", _TOKENS),
 }
 
 
@@ -56,25 +56,30 @@ class _Progress:
 
 
 class Metrics(Collector):
-    def __init__(self, llm: AsyncLLM, model_name: str) -> None:
-        self._llm, self._model_name = llm, model_name
+    def __init__(self, llm: AsyncLLM, model_name: str, prefix: str) -> None:
+        self._llm, self._model_name, self._prefix = llm, model_name, f"{prefix}:"
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         labels = ["model_name", "engine"]  # vLLM's name for the rank
         self._counters = {
-            name: Counter(PREFIX + name, text, labels, registry=self.registry)
+            name: Counter(self._prefix + name, text, labels, registry=self.registry)
             for name, text in _COUNTERS.items()
         }
         self._histograms = {
-            name: Histogram(PREFIX + name, text, [*labels, "priority"], registry=self.registry, buckets=edges)
+            name: Histogram(
+                self._prefix + name, text, [*labels, "priority"], registry=self.registry, buckets=edges
+            )
             for name, (text, edges) in _HISTOGRAMS.items()
         }
         self._finished = Counter(
-            PREFIX + "request_success", "Ended samples.", [*labels, "finished_reason"], registry=self.registry
+            self._prefix + "request_success",
+            "Ended samples.",
+            [*labels, "finished_reason"],
+            registry=self.registry,
         )
         self.responses = Counter(
-            PREFIX + "http_requests", "HTTP responses, by status.", ["status"], registry=self.registry
+            self._prefix + "http_requests", "HTTP responses, by status.", ["status"], registry=self.registry
         )
         self._series: dict[tuple[int, str], _Series] = {}
         for rank in range(llm.engine.num_ranks):
@@ -132,9 +137,15 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """What the engine counts itself."""
         stats, model, labels = self._llm.stats, self._model_name, ["model_name", "engine"]
-        running = GaugeMetricFamily(PREFIX + "num_requests_running", "Running sequences.", labels=labels)
-        usage = GaugeMetricFamily(PREFIX + "kv_cache_usage_perc", "Held share of the pages.", labels=labels)
-        pages = GaugeMetricFamily(PREFIX + "kv_cache_pages", "Pages by state.", labels=[*labels, "state"])
+        running = GaugeMetricFamily(
+            self._prefix + "num_requests_running", "Running sequences.", labels=labels
+        )
+        usage = GaugeMetricFamily(
+            self._prefix + "kv_cache_usage_perc", "Held share of the pages.", labels=labels
+        )
+        pages = GaugeMetricFamily(
+            self._prefix + "kv_cache_pages", "Pages by state.", labels=[*labels, "state"]
+        )
         for rank, load in enumerate(stats.ranks):
             running.add_metric([model, str(rank)], load.num_running)
             usage.add_metric([model, str(rank)], _usage(load))
@@ -152,9 +163,18 @@ class Metrics(Collector):
                 stats.num_accepted_draft_tokens,
             ),
         ):
-            metric = family(PREFIX + name, text, labels=["model_name"])
+            metric = family(self._prefix + name, text, labels=["model_name"])
             metric.add_metric([model], value)
             yield metric
+        engine, num_tokens = self._llm.engine, stats.num_prompt_tokens + stats.num_generated_tokens
+        steps = HistogramMetricFamily(
+            self._prefix + "iteration_tokens_total", "Per step.", labels=["model_name"]
+        )
+        steps.add_metric([model], [("+Inf", stats.num_steps)], num_tokens - stats.num_cached_tokens)
+        sizes = {"block_size": engine.page_size, "num_gpu_blocks": engine.num_pages}
+        cache = GaugeMetricFamily(self._prefix + "cache_config_info", "For routers.", labels=list(sizes))
+        cache.add_metric(list(map(str, sizes.values())), 1)
+        yield from (steps, cache)
 
 
 def _summary(output: RequestOutput, arrival_time: float, now: float) -> dict[str, float]:
@@ -163,6 +183,7 @@ def _summary(output: RequestOutput, arrival_time: float, now: float) -> dict[str
         "e2e_request_latency_seconds": now - arrival_time,
         "request_prompt_tokens": len(output.prompt_token_ids),
         "request_generation_tokens": sum(lengths),
+        "request_max_num_generation_tokens": max(lengths),
     }
     scheduled, first_token = output.metrics.first_scheduled_time, output.metrics.first_token_time
     if scheduled is not None:

@@ -1,6 +1,10 @@
 """The server's own options. Imports neither JAX nor FastAPI, so that `--help` is quick."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pagejax.runtime.text.chat_settings import ChatSettings
 
 API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 
@@ -8,16 +12,34 @@ API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: tuple[str, ...]  # requests may use any; answers carry the first
-    api_key: str | None = dataclasses.field(default=None, repr=False)
+    chat: ChatSettings = dataclasses.field(default_factory=ChatSettings)
+    generation_config: Mapping[str, Any] | None = None  # in place of the model's own file
+    override_generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    api_keys: Sequence[str] = dataclasses.field(default=(), repr=False)
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+    root_path: str = ""
     allow_cache_reset: bool = True
+
+    min_priority: int | None = None
     max_waiting_requests: int = 4096
     max_request_bytes: int = 4 * 2**20
+    max_stored_response_bytes: int = 256 * 2**20
     max_n: int = 128
     max_prompts: int = 1024
     max_stop_strings: int = 32
     max_stop_token_ids: int = 1024
     max_tokenize_tokens: int | None = None  # of /tokenize and /detokenize
-    generation_config: str = "auto"  # "vllm" applies none of the sampling defaults in the model's file
-    tool_call_parser: str = "auto"
+
+    metrics_prefix: str = "pagejax"
+    access_log: bool = True
+    unlogged_routes: Sequence[str] = ("/health", "/metrics", "/load")
     log_interval_seconds: float = 5.0
     shutdown_timeout_seconds: float = 30.0

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from jinja2 import nodes
 from pydantic_core import from_json
 
 from pagejax.errors import InvalidRequestError, check_text
+from pagejax.runtime.text.answers.formats import ToolFormat
 
 Json = Mapping[str, Any]
 
@@ -23,24 +26,63 @@ _TEXT_KEYS = {  # by the part's type
     "output_text": "text",
     "refusal": "refusal",
     "thinking": "thinking",
+    "reasoning_text": "text",
+    "summary_text": "text",
 }
 
 
-def template_messages(messages: Sequence[Json], template: str) -> list[Json]:
+def template_messages(messages: Sequence[Json], template: str, content_format: str = "auto") -> list[Json]:
     """Keys and roles that OpenAI does not have reach the template as they are."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequestError("messages must be a list of {'role': ..., 'content': ...}.", "messages")
-    as_parts = reads_parts(template)
+    as_parts = reads_parts(template) if content_format == "auto" else content_format == "openai"
     turns = [_turn(f"messages[{i}]", message, as_parts) for i, message in enumerate(messages)]
+    if "message.thinking" in template:
+        turns = list(map(_with_thinking, turns))
+    if "+ tool['function']['arguments']" in template:  # DeepSeek's add them to a string
+        for call in (call for turn in turns for call in turn.get("tool_calls", ()) if _is_function(call)):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     if any(turn["role"] == "developer" for turn in turns) and not re.search("[\"']developer[\"']", template):
-        return _with_one_system_turn(turns)
+        return with_one_system_turn(turns)
     return turns
 
 
-def template_tool(tool: Json) -> Json:
+def template_tool(tool: Json, template: str) -> Json:
     """Templates print a tool as JSON, so the order of its keys and its nulls are part of the prompt."""
-    known = {"name": None, "description": None, "parameters": None}
+    description = "" if "+ tool.description" in template else None  # gpt-oss's adds it to a string
+    known = {"name": None, "description": description, "parameters": None}
     return {"type": "function", "function": known | _without_nulls(tool["function"])}
+
+
+def with_tools_described(turns: list[Json], tools: Sequence[Json], calls: ToolFormat) -> list[Json]:
+    """For a template that writes calls but lists no tools, as DeepSeek's do."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    head = calls.head.replace("$name", "NAME").replace("$index", "0")
+    example = f"{calls.before}{head}ARGUMENTS_AS_JSON{calls.tail}{calls.after}"
+    text = f"## Tools\nYou can call these tools:\n{listed}\n\nWrite a call exactly like this:\n{example}"
+    return with_one_system_turn([*turns, {"role": "system", "content": text}])
+
+
+def renumber_calls(turns: Sequence[Any], form: str) -> None:
+    """Gives the calls of `template_messages` ids in `form`. Those of Mistral's own kind stay."""
+    new_ids: dict[str, str] = {}
+    indices = itertools.count()
+    for turn in turns:
+        for call in filter(_is_function, turn.get("tool_calls", ())):
+            old, new = str(call.get("id")), form.format(name=call["function"]["name"], index=next(indices))
+            is_usable = re.fullmatch(r"[A-Za-z0-9]{9}", old) and len(new) == len(old)
+            call["id"] = new_ids[old] = old if is_usable else new
+        if "tool_call_id" in turn:
+            turn["tool_call_id"] = new_ids.get(str(turn["tool_call_id"]), turn["tool_call_id"])
+
+
+def _with_thinking(turn: Json) -> Json:
+    """gpt-oss's template has its own name for reasoning, and before a call takes no text beside it."""
+    if "reasoning" not in turn or "thinking" in turn:
+        return turn
+    if "tool_calls" not in turn:
+        return {**turn, "thinking": turn["reasoning"]}
+    return {**turn, "thinking": _joined([turn["reasoning"], *text_parts(turn["content"])]), "content": ""}
 
 
 def text_parts(content: object) -> list[str]:
@@ -104,9 +146,14 @@ def _has_media(content: object) -> bool:
     return any(re.search("image|audio|video|^file$", str(part.get("type"))) for part in parts)
 
 
+def _is_function(call: Any) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
+
+
 def _call(call: Any) -> Any:
-    if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
+    if not _is_function(call):
         return call  # a shape of the template's own
+    function = call["function"]
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, TypeError):
@@ -119,10 +166,12 @@ def _call(call: Any) -> Any:
     return _without_notes({"id": call.get("id"), "type": "function", **call, "function": function})
 
 
-def _with_one_system_turn(turns: list[Json]) -> list[Json]:
-    """For a template that knows no developer. Many want the system's turn first, and only once."""
+def with_one_system_turn(turns: list[Json]) -> list[Json]:
+    """Many templates know no developer, and want the system's turn first, and only once."""
     instructions = [turn for turn in turns if turn["role"] in ("system", "developer")]
     others = [turn for turn in turns if turn["role"] not in ("system", "developer")]
+    if not instructions:
+        return turns
     if len(instructions) == 1 and instructions[0] is turns[0]:
         return [{**turns[0], "role": "system"}, *others]
     texts = ("\n".join(text_parts(turn["content"])) for turn in instructions)
@@ -141,13 +190,20 @@ def _without_notes(fields: Json) -> dict[str, Any]:
     return {key: value for key, value in _without_nulls(fields).items() if key not in _CLIENT_NOTES}
 
 
+def parse_template(template: str) -> nodes.Template:
+    source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a tag of transformers' own
+    try:
+        return jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno}: {error.message}") from None
+
+
 @functools.lru_cache(maxsize=16)
 def reads_parts(template: str) -> bool:
     """Whether the template loops over a message's content, and so joins the parts in its own way."""
-    source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)  # a tag of transformers' own
     try:
-        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-    except jinja2.TemplateSyntaxError:
+        tree = parse_template(template)
+    except ValueError:
         return False  # rendering reports it
     aliases = []
     for assign in tree.find_all(nodes.Assign):

@@ -29,10 +29,18 @@ class Detokenizer:
         "text",
     )
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_token_ids: Sequence[int],
+        params: SamplingParams,
+        shown_ids: frozenset[int] = frozenset(),
+    ) -> None:
         self.text = ""
         self._tokenizer = tokenizer
         self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if shown_ids:  # else the set stays shared
+            self._hidden_ids -= shown_ids
         self._scanner = StopScanner(params.stop_strings) if params.stop_strings else None
         self._includes_stop = params.include_stop_str_in_output
         self._texts = _NO_TEXTS  # the tokenizer's plain texts, while the text ends in a whole character

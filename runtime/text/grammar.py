@@ -11,6 +11,7 @@ import llguidance.numpy
 import numpy as np
 
 from pagejax.errors import InvalidRequestError, check_text
+from pagejax.runtime.text.answers.lark import split_markers
 from pagejax.runtime.text.json_schema import check_size, enforceable, schema_text
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.sampling_params import StructuredOutputsParams
@@ -40,6 +41,9 @@ class Grammar:
         """Sets one bit per token in `allowed[row]`, int32 [rows, vocab / 32]."""
         llguidance.numpy.fill_next_token_bitmask(self._matcher, allowed, row)
 
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
     def advance(self, token: int) -> str | None:
         """Consumes a token. Returns the cause if the grammar has failed."""
         return self.error if not self._matcher.consume_token(token) else None
@@ -67,10 +71,11 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
+        self.eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # holds no lock on a miss
+        self.tokens_of = functools.cache(self._find_tokens)
 
     def compile(self, constraint: StructuredOutputsParams) -> Grammar:
         """A grammar of the caller's own, at its start. A recent constraint costs only a copy."""
@@ -78,7 +83,7 @@ class GrammarCompiler:
 
     def vocabulary(self) -> llguidance.LLTokenizer:
         """The token trie, built on first use."""
-        if self._tokenizer is None or not self._eos_token_ids:
+        if self._tokenizer is None or not self.eos_token_ids:
             raise InvalidRequestError(f"{_FIELD} needs a tokenizer and an EOS token.", _FIELD)
         if self._tokenizer.marks_word_ends:
             raise InvalidRequestError(
@@ -86,11 +91,21 @@ class GrammarCompiler:
             )
         with self._lock:
             if self._vocabulary is None:
-                spelling = _Spelling(self._tokenizer, self._vocab_size, self._eos_token_ids)
+                spelling = _Spelling(self._tokenizer, self._vocab_size, self.eos_token_ids)
                 self._vocabulary = llguidance.LLTokenizer(
-                    llguidance.TokenizerWrapper(spelling), eos_token=self._eos_token_ids
+                    llguidance.TokenizerWrapper(spelling), eos_token=self.eos_token_ids
                 )
             return self._vocabulary
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def _find_tokens(self, markup: str) -> tuple[int, ...]:
+        """Tokens that spell exactly a format's text."""
+        vocabulary, tokens = self.vocabulary(), []
+        for piece in split_markers(markup, self._tokenizer.marker_ids if self._tokenizer else {}):
+            tokens += [piece] if isinstance(piece, int) else vocabulary.tokenize_str(piece)
+        return tuple(tokens)
 
     def _compile(self, kind: _Format, text: str, strict: bool) -> Grammar:
         matcher = llguidance.LLMatcher(
@@ -116,10 +131,9 @@ class _Spelling:
         self._encode = functools.partial(tokenizer.encode, add_special_tokens=False)
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
         self.eos_token_id = eos_token_ids[0]
-        # A marker such as <tool_call> is no text either: a grammar has to name it.
-        for token, added in tokenizer.backend.get_added_tokens_decoder().items():
-            if token < vocab_size and (added.special or added.content[:1] + added.content[-1:] == "<>"):
-                self.tokens[token] = _NOT_TEXT + added.content.encode()
+        for marker, token in tokenizer.marker_ids.items():
+            if token < vocab_size:
+                self.tokens[token] = _NOT_TEXT + marker.encode()
         for token in eos_token_ids:  # it would end the answer wherever its text is allowed
             self.tokens[token] = _NOT_TEXT + tokenizer.token_bytes(token)
         self._byte_ids = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}

@@ -1,6 +1,7 @@
 """Checks and tokenises a request. It changes nothing shared, so any thread may call it."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -14,14 +15,16 @@ from pagejax.errors import (
     check_float,
     check_int,
     check_text,
+    refuse,
 )
+from pagejax.runtime.text.answers.thinking import request_grammar
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.values.messages import PreparedRequest
+from pagejax.runtime.values.messages import ChatPrompt, PreparedRequest
 from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Request
 
-Prompt = str | Mapping[str, Any] | Collection[int]
+Prompt = str | Mapping[str, Any] | Collection[int] | ChatPrompt
 """Text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
 _NO_TOKENS: frozenset[int] = frozenset()
@@ -35,6 +38,7 @@ class Limits(NamedTuple):
     eos_token_ids: frozenset[int]
     num_ranks: int
     policy: str | Callable[..., Any]
+    max_logprobs: int
 
 
 class Intake:
@@ -65,12 +69,14 @@ class Intake:
         check_text("request_id", request_id)
         if isinstance(prompt, Mapping):
             prompt, cache_salt = _unwrap(prompt, cache_salt)
-        token_ids = self._token_ids(prompt)
-        self._check_params(params)
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        token_ids = self._token_ids(chat.token_ids if chat else prompt)
+        params = self._checked(params)
+        if params.thinking_token_budget is not None and chat is None:
+            message = "thinking_token_budget needs a chat, whose template says how the model thinks."
+            raise InvalidRequestError(message, "thinking_token_budget")
         max_tokens = self._max_tokens(len(token_ids), params)
         placement = self._placement(now, priority, deadline, dp_rank, dp_relax, cache_salt)
-        if params.structured_outputs:  # to refuse it now; the step loop then finds it compiled
-            self._grammars.compile(params.structured_outputs)
         samples = tuple(
             Request(
                 request_id if params.n == 1 else f"{request_id}#{index}",
@@ -86,14 +92,18 @@ class Intake:
         except ValueError as error:
             field = next((name for name in ("deadline", "priority") if str(error).startswith(name)), None)
             raise InvalidRequestError(str(error), field) from error
-        return PreparedRequest(
+        request = PreparedRequest(
             request_id=request_id,
-            prompt=prompt if isinstance(prompt, str) else None,
+            prompt=chat.text if chat else prompt if isinstance(prompt, str) else None,
             prompt_token_ids=token_ids,
             params=params,
             samples=samples,
             eos_token_ids=_NO_TOKENS if params.ignore_eos else self._limits.eos_token_ids,
+            thought=chat.thought if chat else None,
+            shown_ids=chat.shown_ids if chat else _NO_TOKENS,
         )
+        request_grammar(self._grammars, request)  # to refuse it now; the step loop then finds it compiled
+        return request
 
     def warm_up(self) -> None:
         """Builds the tables of the vocabulary, which would otherwise stall requests on their first use."""
@@ -119,7 +129,8 @@ class Intake:
         self._check_in_vocabulary("prompt", (int(ids.min()), int(ids.max())))
         return list(ids.tolist())
 
-    def _check_params(self, params: SamplingParams) -> None:
+    def _checked(self, params: SamplingParams) -> SamplingParams:
+        """A copy, since the caller may assign to theirs while the request runs."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(
                 f"params must be a SamplingParams, got {type(params).__name__}.", "params"
@@ -128,6 +139,11 @@ class Intake:
             raise InvalidRequestError("stop strings need a tokenizer; use stop_token_ids.", "stop")
         self._check_in_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self._check_in_vocabulary("logit_bias", params.logit_bias or ())
+        self._check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or ())
+        for field in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, field) or 0) > self._limits.max_logprobs:
+                refuse(field, f"at most {self._limits.max_logprobs}, the engine's max_logprobs", count)
+        return dataclasses.replace(params)
 
     def _check_in_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
         vocab_size = self._limits.vocab_size

@@ -116,7 +116,9 @@ class OutputBuilder:
         completions = [
             _Completion(
                 index,
-                Detokenizer(tokenizer, request.prompt_token_ids, params) if tokenizer else None,
+                Detokenizer(tokenizer, request.prompt_token_ids, params, request.shown_ids)
+                if tokenizer
+                else None,
                 None if params.logprobs is None else [],
             )
             for index in range(len(request.samples))
@@ -227,7 +229,8 @@ class OutputBuilder:
             return tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None
 
         entries = {token: Logprob(score.logprob, score.rank, text(token))}
-        for rank, (other, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):
-            if other != token and logprob > -math.inf:
+        ranks = score.top_ranks or range(1, len(score.top_ids) + 1)
+        for rank, other, logprob in zip(ranks, score.top_ids, score.top_logprobs, strict=True):
+            if other != token and (logprob > -math.inf or score.top_ranks):
                 entries[other] = Logprob(logprob, rank, text(other))
         return entries

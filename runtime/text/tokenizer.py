@@ -1,11 +1,11 @@
 """Text to tokens and back, and chat templates."""
 
 import codecs
+import copy
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 
@@ -39,8 +39,16 @@ _RESERVED_TEMPLATE_KEYWORDS = frozenset(
 )
 
 
+class Truncation(NamedTuple):
+    num_tokens: int  # that are kept, with any that the tokenizer adds
+    side: Literal["left", "right"]  # that is cut off
+
+
 class Tokenizer:
-    """A Hugging Face tokenizer that any thread may use. Encoding releases the GIL."""
+    """A Hugging Face tokenizer that any thread may use. Encoding releases the GIL.
+
+    What it does not define, such as `apply_chat_template` and a call, is that of transformers' tokenizer.
+    """
 
     def __init__(self, name_or_folder: str | Path) -> None:
         try:
@@ -56,6 +64,12 @@ class Tokenizer:
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        # A marker such as <tool_call> is no text: a grammar has to name it.
+        self.marker_ids: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or token.content[:1] + token.content[-1:] == "<>"
+        }
         self._swallows_blanks = any(token.lstrip or token.rstrip for token in added.values())
         decoder = repr(self.backend.decoder)
         self._has_byte_fallback, self.marks_word_ends = "ByteFallback" in decoder, "BPEDecoder" in decoder
@@ -69,8 +83,27 @@ class Tokenizer:
         return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
     @property
-    def takes_tools(self) -> bool:
-        return bool(re.search(r"\btools\b", self.chat_template or ""))
+    def settings(self) -> dict[str, Any]:
+        """What tokenizer_config.json says, with the name of the class that reads it."""
+        given = self._pretrained.init_kwargs.items()
+        own = {key: value for key, value in given if not key.endswith(("_file", "_path", "_object"))}
+        return own | {"tokenizer_class": type(self._pretrained).__name__}
+
+    @functools.cached_property
+    def _lent(self) -> Any:
+        """A copy, since a call with truncation or padding changes a tokenizer for all who share it."""
+        return copy.deepcopy(self._pretrained)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._lent, name)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._lent(*args, **keywords)
+
+    def __len__(self) -> int:
+        return len(self._pretrained)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, *, max_tokens: int | None = None
@@ -83,6 +116,20 @@ class Tokenizer:
         if max_tokens is not None and len(token_ids) > max_tokens:
             raise ContextLengthError.over(max_tokens, f"the prompt has {len(token_ids)} tokens")
         return token_ids
+
+    def encode_part(self, text: str, add_special_tokens: bool, truncation: Truncation) -> list[int]:
+        """It reads little more of a long text than it keeps."""
+        check_text("prompt", text)
+        num_added = self.backend.num_special_tokens_to_add(False) if add_special_tokens else 0
+        num_kept, length = max(truncation.num_tokens - num_added, 0), _CHUNK_CHARS
+        while True:
+            part = text[-length:] if truncation.side == "left" else text[:length]
+            encoding = self._encode(part, False)
+            if len(part) == len(text) or len(encoding) > num_kept + 2 * self._longest_token_bytes:
+                break
+            length *= 2
+        encoding.truncate(num_kept, direction=truncation.side)
+        return list(self.backend.post_process(encoding, None, add_special_tokens).ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -115,9 +162,10 @@ class Tokenizer:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> str:
         """The prompt for a conversation. transformers renders the template in Jinja's sandbox."""
-        if self.chat_template is None:
+        if self.chat_template is None and chat_template is None:
             raise InvalidRequestError("This model has no chat template: send it a plain prompt.", "messages")
         if not messages or not all(isinstance(turn, Mapping) and "role" in turn for turn in messages):
             raise InvalidRequestError("messages must be a list of {'role': ..., 'content': ...}.", "messages")
@@ -127,6 +175,7 @@ class Tokenizer:
             text = self._pretrained.apply_chat_template(
                 list(messages),
                 tools=tools,
+                chat_template=chat_template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,

@@ -12,6 +12,7 @@ _APPLIED = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+OVERRIDABLE = (*_APPLIED, "max_new_tokens", "do_sample", "suppress_tokens")
 # What changes the text in transformers and has no counterpart here, with the values that switch it off.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "num_beams": (1,),

@@ -5,11 +5,30 @@ by the id that the scheduler knows it by. Times are `time.monotonic()` values.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pagejax.runtime.values.outputs import FinishReason
 from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Request
+
+
+class Thought(NamedTuple):
+    """How an answer marks its thought."""
+
+    opener: str
+    closer: str
+    start: Literal["inside", "offered", "over"]  # where the prompt ends; "over" too if the model never thinks
+    lead: str  # what must stand before a constrained answer
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ChatPrompt:
+    """A rendered chat, as `prepare_request` takes it."""
+
+    text: str
+    token_ids: list[int]
+    thought: Thought | None
+    shown_ids: frozenset[int]  # the special tokens that its reader needs in the text
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +41,8 @@ class PreparedRequest:
     params: SamplingParams
     samples: tuple[Request, ...]  # to the scheduler, each of the `n` is a request of its own
     eos_token_ids: frozenset[int]  # empty with ignore_eos
+    thought: Thought | None = None
+    shown_ids: frozenset[int] = frozenset()
 
 
 class TokenScore(NamedTuple):
@@ -31,6 +52,7 @@ class TokenScore(NamedTuple):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # if the alternatives are the request's own choice
 
 
 class Admitted(NamedTuple):

@@ -2,13 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any, ClassVar, TypeVar
 
 from pagejax.errors import check_bool, check_float, check_int
+from pagejax.runtime.values import vllm_settings
 from pagejax.scheduler.config import POLICIES
 
 T = TypeVar("T")
+
+_SPELLINGS = {  # vLLM's, by option
+    "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "load_format": {"safetensors": "auto", "hf": "auto"},
+}
 
 
 def _option(
@@ -18,10 +27,10 @@ def _option(
     *,
     choices: tuple[str, ...] = (),
     low: float = 1,
-    alias: str | None = None,
+    alias: str = "",
 ) -> T:
     """`low` is the least value of a number, and `alias` vLLM's name where it differs."""
-    metadata = {"kind": kind, "help": help_text, "choices": choices, "low": low, "alias": alias}
+    metadata = {"kind": kind, "help": help_text, "choices": choices, "low": low, "aliases": alias.split()}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -31,10 +40,13 @@ class EngineOptions:
 
     may_share_weights: ClassVar[bool] = True  # with a trainer; no flag of the binary does
 
-    model: str = _option("", str, "A hub id, a Hugging Face folder or an Orbax folder.")
+    model: str = _option("", str, "A hub id, or a Hugging Face or Orbax folder, also under gs://.")
     hf_config_path: str | None = _option(
         None, str, "A hub id or folder with config.json and the tokenizer, if the model has only weights."
     )
+    hf_overrides: Mapping[str, Any] | None = _option(None, dict, "JSON: fields that replace config.json's.")
+    revision: str | None = _option(None, str, "The branch, tag or commit of a model on the hub.")
+    download_dir: str | None = _option(None, str, "Where models are kept. Default: the hub's cache.")
     tokenizer: str | None = _option(None, str, "A hub id or folder with the tokenizer, if not the model's.")
     skip_tokenizer_init: bool = _option(False, bool, "Load no tokenizer: token ids in, token ids out.")
     load_format: str = _option("auto", str, "dummy gives random weights.", choices=("auto", "dummy"))
@@ -54,16 +66,26 @@ class EngineOptions:
         "The model's own logprobs, or those after penalties, temperature and filters.",
         choices=("raw_logprobs", "processed_logprobs"),
     )
+    max_logprobs: int = _option(20, int, "The most alternatives for a token. -1 is all tokens.", low=-1)
+    reasoning_parser: str | None = _option(
+        None, str, "Splits a chat's thought from its text. auto reads the format from the chat template."
+    )
     fuse_weights: bool | None = _option(
         None, bool, "Multiply by Q, K and V, and by gate and up, at once. Default: in the binary on a GPU."
     )
 
-    max_model_len: int | None = _option(None, int, "Longest prompt plus output. Default: the model's.")
+    max_model_len: int | None = _option(
+        None, int, "Longest prompt plus output, as in 8000, 8k or 8K. Default, and auto: the most that fits."
+    )
     num_pages: int | None = _option(
         None, int, "KV pages per rank. Default: what memory allows.", alias="num_gpu_blocks_override"
     )
     gpu_memory_utilization: float = _option(
-        0.9, float, "The share of the memory that JAX may use which the engine fills.", low=0.01
+        0.9,
+        float,
+        "The share of the memory that JAX may use which the engine fills.",
+        low=0.01,
+        alias="device_memory_utilization",
     )
     page_size: int | None = _option(None, int, "Tokens per KV page. Default: 16.", alias="block_size")
     kv_cache_dtype: str = _option("auto", str, "auto is the same as dtype.", choices=("auto", "int8", "fp8"))
@@ -92,6 +114,9 @@ class EngineOptions:
         True, bool, "Plan and dispatch the next step while one runs.", alias="async_scheduling"
     )
     num_speculative_tokens: int = _option(0, int, "Draft tokens per step, by n-gram lookup. 0 is off.", low=0)
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, dict, 'JSON: {"method": "ngram", "num_speculative_tokens": N} is the same as the above.'
+    )
     trace_file: str | None = _option(None, str, "Write the steps and the scheduler's reasons for Perfetto.")
 
     data_parallel_size: int = _option(1, int, "Ranks, each with its own requests and KV cache.")
@@ -113,7 +138,14 @@ class EngineOptions:
                 object.__setattr__(self, field.name, _checked(field, value))
         if not self.model:
             raise ValueError("model is required: a hub id, a Hugging Face folder or an Orbax folder.")
+        if self.speculative_config:
+            count = check_int("num_speculative_tokens", vllm_settings.num_drafts(self.speculative_config), 1)
+            if self.num_speculative_tokens not in (0, count):
+                raise ValueError("num_speculative_tokens differs from that of speculative_config. Give one.")
+            object.__setattr__(self, "num_speculative_tokens", count)
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
+        if self.reasoning_parser and self.skip_tokenizer_init:
+            raise ValueError("reasoning_parser reads text, so it cannot go with skip_tokenizer_init.")
         for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
             if getattr(self, name) is not None and self.scheduling_policy != policy:
                 raise ValueError(f"{name} has no effect unless scheduling_policy is {policy}.")
@@ -140,14 +172,20 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
-        """Like the constructor, but also takes vLLM's names."""
+        """Like the constructor, but also takes vLLM's names. For those, None is the same as leaving out."""
         fields = dataclasses.fields(cls)
         for field in fields:
-            if (alias := field.metadata["alias"]) in keywords:
-                if field.name in keywords:
-                    raise ValueError(f"{alias} is another name for {field.name}: give only one.")
-                keywords[field.name] = keywords.pop(alias)
+            for alias in field.metadata["aliases"]:
+                if (value := keywords.pop(alias, None)) is not None:
+                    if keywords.get(field.name, field.default) != field.default:
+                        raise ValueError(f"{alias} is another name for {field.name}: give only one.")
+                    keywords[field.name] = value
+        for name in vllm_settings.ENGINE_ALREADY:
+            if (value := keywords.pop(name, None)) is not None:
+                vllm_settings.accept(name, value, vllm_settings.ENGINE_ALREADY)
         if unknown := sorted(keywords.keys() - {field.name for field in fields}):
+            if advice := vllm_settings.advice(unknown[0]):
+                raise TypeError(f"pagejax lacks vLLM's option {unknown[0]}. {advice}")
             known = ", ".join(field.name for field in fields)
             raise TypeError(f"Unknown engine option {', '.join(unknown)}. The options are: {known}.")
         return cls(**keywords)
@@ -157,6 +195,12 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
     name, kind, choices = field.name, field.metadata["kind"], field.metadata["choices"]
     if kind is bool:
         return check_bool(name, value)
+    if kind is dict:
+        if not isinstance(value, Mapping):
+            raise ValueError(f"{name} must be a dict, got {value!r:.200}.")
+        return dict(value)
+    if name == "max_model_len" and (value := _length(value)) is None:
+        return None
     if kind is not str:
         return (check_int if kind is int else check_float)(name, value, field.metadata["low"])
     if name == "scheduling_policy" and callable(value):
@@ -165,9 +209,20 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         value = os.fspath(value)
     elif name.endswith("dtype"):
         value = getattr(value, "__name__", str(value))  # jnp.bfloat16 and np.dtype("float32") too
-        value = {"half": "float16", "float": "float32"}.get(value, value)
+    if isinstance(value, str):
+        value = _SPELLINGS.get(name, {}).get(value, value)
     if not isinstance(value, str) or (choices and value not in choices):
         raise ValueError(
             f"{name} must be {'one of ' + ', '.join(choices) if choices else 'a string'}, got {value!r}."
         )
     return value
+
+
+def _length(value: Any) -> Any:
+    """As in vLLM, k is 1,000 and K 1,024. None stands for auto."""
+    if value in ("auto", "-1", -1):
+        return None
+    if not isinstance(value, str) or not (match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?)([kKmM]?)", value)):
+        return value
+    count = Decimal(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+    return int(count) if count == int(count) else value

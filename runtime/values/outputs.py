@@ -1,7 +1,7 @@
 """What the engine gives back."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pagejax.scheduler import RankStats
 
@@ -37,6 +37,13 @@ class CompletionOutput:
     finish_reason: FinishReason | None  # "error": the logits were not finite, or the grammar failed
     stop_reason: int | str | None  # the stop string or stop token id, None for EOS; an error's cause
     tool_calls: list[ToolCall] | None = None  # those in `text`, from `LLM.chat` with tools
+    # From `LLM.chat`: the thought in `text`, if there is a reasoning parser, and the rest of it.
+    reasoning: str | None = dataclasses.field(default=None, compare=False)
+    content: str | None = dataclasses.field(default=None, compare=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """An older pickle lacks the newer fields."""
+        CompletionOutput.__init__(self, **state[1])
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,6 +96,23 @@ class RequestOutput(_DeferredSample):
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """The fields alone, so that a stored output holds nothing of the engine's."""
         return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+def since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput:
+    """`output` with only the text, tokens and logprobs that `earlier` lacks, in the samples that have any."""
+    if earlier is None:
+        return output
+    samples = [
+        dataclasses.replace(
+            new,
+            text=new.text[len(old.text) :],
+            token_ids=new.token_ids[len(old.token_ids) :],
+            logprobs=None if new.logprobs is None else new.logprobs[len(old.token_ids) :],
+        )
+        for old, new in zip(earlier.outputs, output.outputs, strict=True)
+        if (len(new.token_ids), new.finish_reason) != (len(old.token_ids), old.finish_reason)
+    ]
+    return dataclasses.replace(output, outputs=samples, prompt_logprobs=None)
 
 
 def count_tokens(output: RequestOutput) -> int:

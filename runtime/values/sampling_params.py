@@ -1,12 +1,21 @@
 """How a request's tokens are chosen, and when it ends."""
 
 import dataclasses
+import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text
+from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text, refuse
 
-MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 128
+
+
+class RequestOutputKind(enum.Enum):
+    """What `AsyncLLM.generate` yields."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +43,7 @@ class StructuredOutputsParams:
             )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """The sampling options of a request, with vLLM's names and meanings.
 
@@ -42,6 +51,8 @@ class SamplingParams:
 
     Logits are changed in this order: `logit_bias`, the penalties, `min_tokens`, `structured_outputs`,
     `temperature`, `min_p`, `top_k`, `top_p`. Tokens that tie at the edge of a filter are all kept.
+
+    A field can be assigned to. A request takes a copy, which later changes do not reach.
     """
 
     n: int = 1
@@ -56,6 +67,7 @@ class SamplingParams:
     max_tokens: int | None = 16  # None: to the end of the context
     min_tokens: int = 0
     logprobs: int | None = None  # how many alternatives go with the chosen token's own
+    logprob_token_ids: Sequence[int] | None = None  # the alternatives, in place of the likeliest
     prompt_logprobs: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -65,14 +77,22 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # in a chat, the thought is closed after so many tokens
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Stores values as checked: plain Python numbers, and collections that the caller cannot change."""
+        if name not in _CHECKS:
+            if type(self) is SamplingParams:
+                raise AttributeError(f"SamplingParams has no field {name!r}.")
+        elif value is not None or name not in _OPTIONAL:
+            check, *bounds = _CHECKS[name]
+            value = check(name, value, *bounds)
+        object.__setattr__(self, name, None if name in _NONE_AT_MINUS_ONE and value == -1 else value)
 
     def __post_init__(self) -> None:
-        # Values are stored as checked: plain Python numbers, and collections that the caller cannot change.
-        for name, (check, *bounds) in _CHECKS.items():
-            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
-                object.__setattr__(self, name, check(name, value, *bounds))
-        if self.seed == -1:
-            object.__setattr__(self, "seed", None)
+        if self.logprob_token_ids and self.logprobs is None:
+            self.logprobs = 0
         self._check_combinations()
 
     @property
@@ -93,9 +113,6 @@ class SamplingParams:
             raise InvalidRequestError("stop strings need detokenize=True; or use stop_token_ids.", "stop")
         if self.structured_outputs is None:
             return
-        if not isinstance(self.structured_outputs, StructuredOutputsParams):
-            message = "structured_outputs must be a StructuredOutputsParams."
-            raise InvalidRequestError(message, "structured_outputs")
         for name in ("min_tokens", "ignore_eos"):
             if getattr(self, name):
                 message = (
@@ -112,10 +129,19 @@ def _check_stop(field: str, value: object) -> tuple[str, ...]:
     return checked
 
 
-def check_token_ids(field: str, value: object) -> tuple[int, ...]:
+def _check_type(field: str, value: object, kind: type) -> object:
+    if not isinstance(value, kind):
+        refuse(field, f"a {kind.__name__}", value)
+    return value
+
+
+def check_token_ids(field: str, value: object, limit: int | None = None) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         raise InvalidRequestError(f"{field} must be a list of token ids.", field)
-    return tuple(check_int(field, token, 0) for token in value)
+    token_ids = tuple(check_int(field, token, 0) for token in value)
+    if limit is not None and len(token_ids) > limit:
+        raise InvalidRequestError(f"{field} takes at most {limit} ids, got {len(token_ids)}.", field)
+    return token_ids
 
 
 def _check_bias(field: str, value: object) -> dict[int, float]:
@@ -136,8 +162,9 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     "ignore_eos": (check_bool,),
     "max_tokens": (check_int, 0),
     "min_tokens": (check_int, 0),
-    "logprobs": (check_int, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (check_int, 0, MAX_LOGPROBS),
+    "logprobs": (check_int, 0),
+    "logprob_token_ids": (check_token_ids, MAX_LOGPROB_TOKEN_IDS),
+    "prompt_logprobs": (check_int, 0),
     "presence_penalty": (check_float, -2, 2),
     "frequency_penalty": (check_float, -2, 2),
     "repetition_penalty": (check_float, 1e-6, 1e6),  # beyond these, float32 logits may overflow
@@ -145,5 +172,12 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     "detokenize": (check_bool,),
     "skip_special_tokens": (check_bool,),
     "include_stop_str_in_output": (check_bool,),
+    "structured_outputs": (_check_type, StructuredOutputsParams),
+    "thinking_token_budget": (check_int, -1),
+    "output_kind": (_check_type, RequestOutputKind),
 }
-_OPTIONAL = {"seed", "stop", "stop_token_ids", "max_tokens", "logprobs", "prompt_logprobs", "logit_bias"}
+_OPTIONAL = {
+    "max_tokens",
+    *(each.name for each in dataclasses.fields(SamplingParams) if each.default is None),
+}
+_NONE_AT_MINUS_ONE = ("seed", "thinking_token_budget")

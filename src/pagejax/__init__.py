@@ -22,8 +22,13 @@ if TYPE_CHECKING:
     from pagejax.models import register_model
     from pagejax.runtime.async_llm import AsyncLLM
     from pagejax.runtime.llm import LLM
+    from pagejax.runtime.values.engine_args import EngineArgs
     from pagejax.runtime.values.outputs import CompletionOutput, Logprob, RequestOutput
-    from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
+    from pagejax.runtime.values.sampling_params import (
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
 __version__ = "0.1.0"
 
@@ -33,9 +38,11 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "EngineArgs",
     "InvalidRequestError",
     "Logprob",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "register_model",
@@ -44,10 +51,12 @@ __all__ = [
 _MODULES = {
     "AsyncLLM": "runtime.async_llm",
     "CompletionOutput": "runtime.values.outputs",
+    "EngineArgs": "runtime.values.engine_args",
     "InvalidRequestError": "errors",
     "LLM": "runtime.llm",
     "Logprob": "runtime.values.outputs",
     "RequestOutput": "runtime.values.outputs",
+    "RequestOutputKind": "runtime.values.sampling_params",
     "SamplingParams": "runtime.values.sampling_params",
     "StructuredOutputsParams": "runtime.values.sampling_params",
     "register_model": "models",

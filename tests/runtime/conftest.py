@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from pagejax.models import load_model
+from tests.support.agent import agent_checkpoint, agent_server  # noqa: F401 (fixtures)
 from tests.support.compiling import _compile_quickly  # noqa: F401 (a fixture)
 from tests.support.engines import small_llm
 from tests.support.servers import checkpoint, client, server, start_server  # noqa: F401 (fixtures)

@@ -13,12 +13,12 @@ from pagejax import LLM, SamplingParams
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Few buckets, and pages so small that short prompts span several.
+SMALL = {"page_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "headroom_pages": 0}
 
 
 def small_llm(folder, **options):
-    """Few buckets, and pages so small that short prompts span several."""
-    sizes = {"page_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "headroom_pages": 0}
-    return LLM(folder, **sizes | options)
+    return LLM(folder, **SMALL | options)
 
 
 def prompt(seed, length):

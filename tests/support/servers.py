@@ -91,9 +91,9 @@ def read(connection):
     data = response.read()
     connection.close()
     if response.getheader("content-type", "").startswith("text/event-stream"):
-        *events, done, rest = data.split(b"\n\n")
-        assert (done, rest) == (b"data: [DONE]", b"")
-        response.events = [strict_json(event.removeprefix(b"data: ")) for event in events]
+        *events, rest = data.split(b"\n\n")
+        assert rest == b"" and (data.startswith(b"event: ") or events.pop() == b"data: [DONE]")
+        response.events = [strict_json(event.partition(b"data: ")[2]) for event in events]
     else:
         response.json = strict_json(data) if data else None
     return response

@@ -34,6 +34,11 @@ class Blueprint:
     num_states: int  # rows of recurrent state on each rank
 
     @property
+    def max_logprobs(self) -> int:
+        wanted = self.options.max_logprobs
+        return self.vocab_size if wanted == -1 else min(wanted, self.vocab_size)
+
+    @property
     def vocab_size(self) -> int:
         return self.model.source.shape.vocab_size
 
@@ -90,7 +95,13 @@ def draw_up(
     """Resolves the options for some devices. These may be compile-only ones, given their `memory_bytes`."""
     check_name(options.quantization)
     source = open_model(
-        options.model, load_format=options.load_format, weights=params is None, config=options.hf_config_path
+        options.model,
+        load_format=options.load_format,
+        weights=params is None,
+        config=options.hf_config_path,
+        overrides=options.hf_overrides,
+        revision=options.revision,
+        download_dir=options.download_dir,
     )
     if params is not None:
         source = source.with_forms_of(by_name(params))

@@ -1,28 +1,24 @@
-"""What completions and chat share: from a request's body to engine requests, and from outputs to JSON."""
+"""What completions and chat share: choices, chunks and usage."""
 
 import abc
-import contextlib
 import dataclasses
-import time
-import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import ClassVar
+
+from pydantic_core import to_json
 
 from pagejax.errors import InvalidRequestError
-from pagejax.runtime.server.errors import ApiError
+from pagejax.runtime.server.errors import error_body
 from pagejax.runtime.server.openai.logprobs import LogprobsWriter
 from pagejax.runtime.server.openai.schemas import GenerationRequest
-from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
-from pagejax.runtime.values.messages import PreparedRequest
+from pagejax.runtime.server.wire.generation import Generation, check_count
+from pagejax.runtime.server.wire.schema import Json
+from pagejax.runtime.text.tokenizer import Truncation
 from pagejax.runtime.values.outputs import CompletionOutput, RequestOutput, count_tokens
-from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
+from pagejax.runtime.values.sampling_params import SamplingParams
 
-Json = dict[str, Any]
-
-_SAMPLING_FIELDS = [
-    field.name for field in dataclasses.fields(SamplingParams) if field.name in GenerationRequest.model_fields
-]
+_DONE = b"data: [DONE]\n\n"
 # What vLLM sends in a whole answer for features that this server lacks. Its clients read these keys.
 _NULL_IN_ANSWER = dict.fromkeys(
     ["service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics"]
@@ -42,91 +38,69 @@ class Cursor:
     ended: bool = False
 
 
-class Answer(abc.ABC):
+class Answer(Generation):
     """One HTTP request. A plain answer is built like a stream that has a single chunk."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    body: GenerationRequest
 
     def __init__(self, model: ServedModel, body: GenerationRequest, num_prompts: int = 1) -> None:
-        model.check_name(body.model)
-        _check_counts(body, num_prompts, model.options)
+        super().__init__(model, body)
+        check_count("n", body.n, model.options.max_n, "samples")
+        if (
+            count := num_prompts * body.n
+        ) > model.options.max_waiting_requests:  # it might get a 429 for ever
+            raise InvalidRequestError(
+                f"n times the number of prompts is {count}, but --max_waiting_requests is "
+                f"{model.options.max_waiting_requests}. Split the request.",
+                "n" if body.n > 1 else "prompt",
+            )
         if body.stream_options is not None and not body.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
         if body.prompt_logprobs is not None and body.stream:
             raise InvalidRequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
-        self.model, self.body = model, body
-        self.requests: list[PreparedRequest] = []
-        self._created = int(time.time())
-        self._prompt_indices: dict[str, int] = {}
+        if body.truncation_side and body.truncate_prompt_tokens is None:
+            raise InvalidRequestError("truncation_side needs truncate_prompt_tokens.", "truncation_side")
         self._cursors: dict[int, Cursor] = {}
-        self._outputs: dict[int, RequestOutput] = {}
 
-    @property
-    def include_usage(self) -> bool:
-        return self.body.stream_options is not None and self.body.stream_options.include_usage
-
-    def chunks(self, output: RequestOutput) -> list[Json]:
-        """The chunks for what is new in `output`."""
+    def events(self, output: RequestOutput) -> bytes:
         self.record(output)
-        return [self._chunk(choice) for choice in self._new_choices(output)]
+        return _events(map(self._chunk, self._new_choices(output)))
 
-    def num_unsent_tokens(self, output: RequestOutput) -> int:
-        sent = self._outputs.get(self._prompt_indices[output.request_id])
-        return count_tokens(output) - (count_tokens(sent) if sent else 0)
+    def last_events(self) -> bytes:
+        has_usage = self.body.stream_options is not None and self.body.stream_options.include_usage
+        return _events([self._envelope([]) | {"usage": self._usage()}] if has_usage else []) + _DONE
 
-    def usage_chunk(self) -> Json:
-        return self._envelope([]) | {"usage": self._usage()}
-
-    def record(self, output: RequestOutput) -> None:
-        for sample in output.outputs:
-            if sample.finish_reason == "error":
-                raise ApiError(500, f"Generation failed: {sample.stop_reason}")
-            if sample.finish_reason == "abort":  # nobody reads the answer, and it may lack its logprobs
-                raise ApiError(499, "The client closed the connection.")
-        self._outputs[self._prompt_indices[output.request_id]] = output
+    def error_events(self, error: Exception) -> bytes:
+        return _events([error_body(error)]) + _DONE
 
     def whole(self) -> Json:
-        """The plain answer, once every final output is recorded."""
         choices = [c for _, output in sorted(self._outputs.items()) for c in self._new_choices(output)]
-        usage = self._usage() | {"completion_tokens_details": None}
+        usage = {"completion_tokens_details": None} | self._usage()
         return self._envelope([c | _NULL_IN_CHOICE for c in choices]) | {"usage": usage} | _NULL_IN_ANSWER
 
-    def _sampling_params(self, sampling: Json) -> SamplingParams:
-        """`sampling` overrides the body's fields, and those the model's defaults."""
-        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self.body, name)) is not None}
-        given["structured_outputs"] = self._constraint()
-        return SamplingParams(**{"max_tokens": None, **self.model.defaults, **given, **sampling})
-
-    def _constraint(self) -> StructuredOutputsParams | None:
+    def _params(self, sampling: Json) -> SamplingParams:
         wanted = self.body.response_format.constraint if self.body.response_format else None
-        if self.body.structured_outputs is None:
-            return wanted
-        if wanted is not None:
-            message = "Give response_format or structured_outputs, not both."
-            raise InvalidRequestError(message, "structured_outputs")
-        return self.body.structured_outputs.constraint
+        if self.body.logprob_token_ids and sampling["logprobs"] is None:
+            raise InvalidRequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
+        return self._sampling_params(sampling, wanted, "response_format")
 
-    def _request(
-        self, index: int, token_ids: list[int], params: SamplingParams, fallback_max_tokens: int | None
-    ) -> PreparedRequest:
-        body = self.body
-        if params.max_tokens is None:
-            limit = self.model.default_max_tokens(len(token_ids), params.min_tokens, fallback_max_tokens)
-            params = params if limit is None else dataclasses.replace(params, max_tokens=limit)
-        request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
-        self._prompt_indices[request_id] = index
-        return self.model.engine.prepare_request(
-            request_id,
-            token_ids,
-            params,
-            priority=body.priority,
-            deadline=body.deadline,
-            dp_rank=body.dp_rank,
-            dp_relax=body.dp_relax,
-            cache_salt=body.cache_salt,
-        )
+    def _truncation(self, params: SamplingParams) -> Truncation | None:
+        """-1 keeps as much as leaves room for the answer."""
+        count, limit = self.body.truncate_prompt_tokens, self.model.engine.max_model_len
+        if count is None:
+            return None
+        if not -1 <= count <= limit or count == 0:
+            message = f"truncate_prompt_tokens must be -1, or 1 to max_model_len, which is {limit}."
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        room = max(limit - max(params.max_tokens or 1, params.min_tokens), 1)
+        return Truncation(room if count == -1 else count, self.body.truncation_side or "left")
+
+    def _num_top(self, count: int) -> int:
+        """How many of a position's logprobs are shown."""
+        return len(self.body.logprob_token_ids) + 1 if self.body.logprob_token_ids else count
 
     @abc.abstractmethod
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
@@ -173,7 +147,7 @@ class Answer(abc.ABC):
         return {
             "id": f"{self.id_prefix}-{self.body.request_id}",
             "object": self.chunk_object if self.body.stream else self.whole_object,
-            "created": self._created,
+            "created": self.created,
             "model": self.model.name,
             "choices": choices,
         }
@@ -186,36 +160,9 @@ class Answer(abc.ABC):
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
-@contextlib.contextmanager
-def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Gives errors the body's names for the engine's fields."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        if error.field is None:
-            raise
-        field = names.get(error.field, error.field)
-        message = str(error) if error.field == "prompt" else str(error).replace(error.field, field)
-        # At the end, since clients know some errors by their first words.
-        raise type(error)(message if field in message else f"{message} See {field}.", field) from None
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
 
 
 def _counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-
-
-def check_count(field: str, count: int, limit: int, unit: str) -> None:
-    if count > limit:
-        raise InvalidRequestError(f"{field}: a request takes at most {limit} {unit}, got {count}.", field)
-
-
-def _check_counts(body: GenerationRequest, num_prompts: int, options: ServerOptions) -> None:
-    check_count("n", body.n, options.max_n, "samples")
-    check_count("stop", len(body.stop), options.max_stop_strings, "stop strings")
-    check_count("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them")
-    if num_prompts * body.n > options.max_waiting_requests:  # it might get a 429 for ever
-        raise InvalidRequestError(
-            f"n times the number of prompts is {num_prompts * body.n}, but --max_waiting_requests is "
-            f"{options.max_waiting_requests}. Split the request.",
-            "n" if body.n > 1 else "prompt",
-        )

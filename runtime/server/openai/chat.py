@@ -1,14 +1,20 @@
 """/v1/chat/completions: translates a body into a `Chat`, and the answer's events into OpenAI's messages."""
 
+import dataclasses
 import uuid
 from collections.abc import Iterable
 
 from pagejax.errors import InvalidRequestError
-from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, fields_renamed
+from pagejax.runtime.server.openai.answer import Answer, Cursor
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
 from pagejax.runtime.server.openai.schemas import ChatRequest, TokenizeRequest
 from pagejax.runtime.server.served_model import ServedModel
-from pagejax.runtime.text.chat import AnswerReader, Chat, Event
+from pagejax.runtime.server.wire.generation import fields_renamed
+from pagejax.runtime.server.wire.schema import Json
+from pagejax.runtime.text.answers.bound_chat import Reading
+from pagejax.runtime.text.answers.events import Event, Reasoning
+from pagejax.runtime.text.chat import Chat
+from pagejax.runtime.text.conversation import text_parts
 from pagejax.runtime.values.outputs import CompletionOutput, RequestOutput
 
 # What vLLM sends for features that this server lacks. Its clients read these keys.
@@ -21,6 +27,9 @@ def as_chat(body: ChatRequest | TokenizeRequest) -> Chat:
         tools=[tool.model_dump() for tool in body.tools],
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
+        verbosity=body.verbosity,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.chat_template_kwargs,
@@ -38,29 +47,34 @@ class ChatAnswer(Answer):
         super().__init__(model, body)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        for field in ("logprobs", "return_token_ids"):
+            if getattr(body, field) and not body.include_reasoning:
+                raise InvalidRequestError(
+                    f"{field} would show the reasoning, which is to be left out.", field
+                )
         sampling: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
-        names = {"prompt": "messages", "structured_outputs": body.constraint_field}
+        names = {
+            "prompt": "messages",
+            "structured_outputs": body.constraint_field,
+            "logprobs": "top_logprobs",
+        }
         if body.max_completion_tokens is not None:
             sampling["max_tokens"] = body.max_completion_tokens
             names["max_tokens"] = "max_completion_tokens"
 
         chat = as_chat(body)
         with fields_renamed(names):
-            params = self._sampling_params(sampling)
-            self._chat = model.chat_format().prepare(chat, model.engine.max_model_len)
-            if self._chat.tool_use.functions and not self._chat.tool_use.reads_calls:
-                raise InvalidRequestError(
-                    f"tools: {model.name} does not seem to write calls in the Hermes or Llama 3 JSON format. "
-                    "If it does, name the format with --tool_call_parser.",
-                    "tools",
-                )
-            params = self._chat.sampling_params(params)
-        with fields_renamed(
-            names | {"structured_outputs": "tools"} if self._chat.tool_use.functions else names
-        ):
-            self.requests = [self._request(0, self._chat.token_ids, params, fallback_max_tokens=None)]
-        self._role = "assistant" if chat.starts_a_turn else chat.messages[-1]["role"]
-        self._readers: dict[int, AnswerReader] = {}
+            params = self._params(sampling)
+            chat = dataclasses.replace(
+                chat, truncation=self._truncation(params), splits_reasoning=not body.include_reasoning
+            )
+            self._bound = bound = model.bind(chat, params)
+        with fields_renamed(names | {"structured_outputs": "tools"} if bound.may_call else names):
+            self.requests = [self._request(0, bound.prompt, bound.params)]
+        last = chat.messages[-1]
+        self._role = "assistant" if chat.starts_a_turn else last["role"]
+        self._echo = _echo(last.get("content")) if body.echo and last["role"] == self._role else ""
+        self._readings: dict[int, Reading] = {}
 
     def whole(self) -> Json:
         answer = super().whole()
@@ -71,40 +85,59 @@ class ChatAnswer(Answer):
         chunk = super()._chunk(choice)
         return chunk | self._about_the_prompt() if "role" in choice["delta"] else chunk
 
+    def _usage(self) -> Json:
+        if not self._bound.chat.splits:
+            return super()._usage()
+        count = sum(reading.num_reasoning_tokens for reading in self._readings.values())
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
+
     def _about_the_prompt(self) -> Json:
-        token_ids = self._chat.token_ids if self.body.return_token_ids else None
+        token_ids = self._bound.prompt.token_ids if self.body.return_token_ids else None
         return {"prompt_token_ids": token_ids, "prompt_text": None}
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
         if not cursor.started:
-            self._readers[cursor.index] = self._chat.reader()
-        reader = self._readers[cursor.index]
-        events = reader.feed(sample.text[cursor.num_characters :], final=sample.finish_reason is not None)
-        message = ({} if cursor.started else {"role": self._role}) | self._message(events)
-        choice: Json = {"delta": message} if self.body.stream else {"message": message | _NULL_IN_MESSAGE}
+            self._readings[cursor.index] = Reading(self._bound)
+        reading = self._readings[cursor.index]
+        if cursor.started:
+            message = self._message(reading.advance(sample))
+        else:
+            message = {"role": self._role} | self._message([self._echo, *reading.advance(sample)])
+        choice: Json = {"delta": message} if self.body.stream else {"message": _NULL_IN_MESSAGE | message}
         # For a named function, OpenAI and vLLM say "stop".
-        if reader.has_calls and sample.finish_reason == "stop" and isinstance(self.body.tool_choice, str):
+        is_named = isinstance(self.body.tool_choice, dict) and "function" in self.body.tool_choice
+        if reading.has_calls and sample.finish_reason == "stop" and not is_named:
             choice["finish_reason"] = "tool_calls"
         if self.body.logprobs:
-            new = slice(cursor.num_tokens, None)
-            rows = (sample.logprobs or [])[new]
-            choice["logprobs"] = cursor.logprobs.for_chat(sample.token_ids[new], rows, self.body.top_logprobs)
+            new, num_top = slice(cursor.num_tokens, None), self._num_top(self.body.top_logprobs)
+            choice["logprobs"] = cursor.logprobs.for_chat(
+                sample.token_ids[new], (sample.logprobs or [])[new], num_top
+            )
         return choice
 
     def _message(self, events: Iterable[Event]) -> Json:
-        content = ""
+        content = reasoning = ""
         calls: dict[int, Json] = {}
         for event in events:
             if isinstance(event, str):
                 content += event
-                continue
-            call = calls.setdefault(event.index, {"function": {"arguments": ""}})
-            call["function"]["arguments"] += event.arguments
-            if event.name is not None:
-                call["function"]["name"] = event.name
-                call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-            if self.body.stream:
-                call["index"] = event.index
-        if not calls:
-            return {"content": content}
-        return {"content": content or None, "tool_calls": list(calls.values())}
+            elif isinstance(event, Reasoning):
+                reasoning += event.text * self.body.include_reasoning
+            else:
+                call = calls.setdefault(event.index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += event.arguments
+                if event.name is not None:
+                    call["function"]["name"] = event.name
+                    call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                if self.body.stream:
+                    call["index"] = event.index
+        more: Json = {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
+        more |= {"tool_calls": list(calls.values())} if calls else {}
+        return {"content": content or None if more else content, **more}
+
+
+def _echo(content: object) -> str:
+    try:
+        return "".join(text_parts(content or ""))
+    except ValueError:
+        raise InvalidRequestError("echo needs a last message of text.", "echo") from None

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 from pagejax.errors import InvalidRequestError, check_text
-from pagejax.runtime.server.openai.answer import Answer, Cursor, Json, check_count, fields_renamed
+from pagejax.runtime.server.openai.answer import Answer, Cursor
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
 from pagejax.runtime.server.openai.schemas import CompletionRequest
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.server.wire.generation import check_count, fields_renamed
+from pagejax.runtime.server.wire.schema import Json
 from pagejax.runtime.values.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -33,8 +35,10 @@ class CompletionAnswer(Answer):
         sampling: Json = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
             sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        with fields_renamed({"structured_outputs": body.constraint_field}):
-            params = self._sampling_params(sampling)
+        names = {"structured_outputs": body.constraint_field}
+        with fields_renamed(names if body.prompt_logprobs else names | {"prompt_logprobs": "logprobs"}):
+            params = self._params(sampling)
+            self._kept = self._truncation(params)
             prompts: Sequence[str | list[int]] = body.prompt
             requests = {}
             # The empty and the longest first, so that a refusal does not wait for the others' tokens.
@@ -45,9 +49,15 @@ class CompletionAnswer(Answer):
 
     def _token_ids(self, index: int, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str) or not prompt:
-            return prompt or []  # a BOS token alone is no prompt
+            token_ids = prompt or []  # a BOS token alone is no prompt
+            if self._kept is None:
+                return token_ids
+            count, side = self._kept
+            return token_ids[-count:] if side == "left" else token_ids[:count]
         text = check_text(f"prompt[{index}]" if len(self.body.prompt) > 1 else "prompt", prompt)
         tokenizer, limit = self.model.tokenizer_for("prompt"), self.model.engine.max_model_len
+        if self._kept:
+            return tokenizer.encode_part(text, self.body.add_special_tokens, self._kept)
         return tokenizer.encode(text, self.body.add_special_tokens, max_tokens=limit)
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
@@ -59,14 +69,17 @@ class CompletionAnswer(Answer):
             if echo:
                 cursor.logprobs.align_echo(output.prompt_token_ids, self._echo(cursor))
                 token_ids, rows = output.prompt_token_ids + token_ids, (output.prompt_logprobs or []) + rows
-            choice["logprobs"] = cursor.logprobs.for_completion(token_ids, rows, self.body.logprobs)
+            choice["logprobs"] = cursor.logprobs.for_completion(
+                token_ids, rows, self._num_top(self.body.logprobs)
+            )
         if not self.body.stream:
             choice["prompt_logprobs"] = prompt_logprobs_body(output, self.body.prompt_logprobs)
         choice["prompt_token_ids"] = None
         return choice
 
     def _echo(self, cursor: Cursor) -> str:
-        prompt, tokenizer = self.body.prompt[cursor.index // self.body.n], self.model.engine.tokenizer
-        if isinstance(prompt, str):
+        index, tokenizer = cursor.index // self.body.n, self.model.engine.tokenizer
+        if isinstance(prompt := self.body.prompt[index], str) and not self._kept:
             return prompt
-        return tokenizer.decode(prompt) if tokenizer else ""
+        token_ids = self.requests[index].prompt_token_ids
+        return tokenizer.decode(token_ids, skip_special_tokens=isinstance(prompt, str)) if tokenizer else ""

@@ -6,7 +6,6 @@ from typing import Any
 
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.outputs import Logprob, Logprobs, RequestOutput
-from pagejax.runtime.values.sampling_params import MAX_LOGPROBS
 
 LEAST_LOGPROB = -9999.0  # JSON has no -Infinity
 
@@ -25,7 +24,7 @@ class LogprobsWriter:
         self._text_offset = len(text) - len(b"".join(map(self._bytes, token_ids)).decode(errors="replace"))
 
     def for_completion(
-        self, token_ids: Sequence[int], rows: Sequence[Logprobs | None], num_top: int = MAX_LOGPROBS
+        self, token_ids: Sequence[int], rows: Sequence[Logprobs | None], num_top: int
     ) -> dict[str, Any]:
         offsets = []
         for token in token_ids:

@@ -1,7 +1,7 @@
 """An entry of /v1/models, with the keys that vLLM adds to OpenAI's."""
 
-from pagejax.runtime.server.openai.answer import Json
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.server.wire.schema import Json
 
 _ALLOWED = ("sampling", "logprobs", "view")
 _NOT_ALLOWED = ("create_engine", "search_indices", "fine_tuning")

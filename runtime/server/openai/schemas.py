@@ -1,59 +1,24 @@
-"""The request bodies: OpenAI's fields, vLLM's additions and ours. Any other field is refused.
+"""The bodies of completions and chat: OpenAI's fields, vLLM's additions and ours."""
 
-These classes check types and the server's limits. `SamplingParams` and the engine check the values.
-"""
-
-import itertools
-import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WrapValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
-from pagejax.runtime.text.conversation import text_parts
-from pagejax.runtime.text.tool_use import NAME_PATTERN
-from pagejax.runtime.values.sampling_params import MAX_LOGPROBS, StructuredOutputsParams
-
-MAX_STOP_LENGTH = 256
-MAX_BIASES = 1024
-MAX_TOOLS = 128
-REQUEST_ID_PATTERN = r"^[!-~]([ -~]{0,198}[!-~])?$"  # what a header can hold
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
-
-
-class Schema(pydantic.BaseModel):
-    # Given a length to check, pydantic reads each string as UTF-8, and so finds a lone surrogate.
-    model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, str_max_length=2**40)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _as_meant(cls, data: Any) -> Any:
-        """A null is the same as leaving the field out, and 50.0 the same as 50."""
-        if not isinstance(data, dict):
-            return data
-        given = (
-            (name, int(value) if type(value) is float and value.is_integer() else value)
-            for name, value in data.items()
-            if value is not None
-        )
-        # More fields than the class has include an unknown one, and one error is enough.
-        return dict(itertools.islice(given, len(cls.model_fields) + 1))
-
-
-def _only(*neutral: object) -> PlainValidator:
-    """For an option that we do not implement: the values that turn it off pass."""
-
-    def check(value: object) -> None:
-        if value not in neutral:
-            raise ValueError("this server does not implement it; leave it out")
-
-    return PlainValidator(check)
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+from pagejax.runtime.server.wire.schema import (
+    MAX_TOOLS,
+    Effort,
+    Items,
+    JsonObject,
+    ModelRequest,
+    SamplingRequest,
+    Schema,
+    Verbosity,
+    check_json,
+    only,
+)
+from pagejax.runtime.text.answers.tool_use import NAME_PATTERN
+from pagejax.runtime.values.sampling_params import StructuredOutputsParams
 
 
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
@@ -68,44 +33,16 @@ def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     return prompts
 
 
-def _as_bias(value: object, check_types: pydantic.ValidatorFunctionWrapHandler) -> dict[int, float]:
-    if not isinstance(value, dict) or len(value) > MAX_BIASES:
-        raise ValueError(f"give an object of at most {MAX_BIASES} token ids and their biases")
-    for key in value:
-        if not key.isdecimal() or len(key) > 18:
-            raise ValueError(f"its key {key!r:.60} is not a token id")
-    return {int(key): bias for key, bias in check_types(value).items()}
-
-
-def _check_content(content: object) -> object:
-    text_parts(content)
-    return content
-
-
-def _check_json(value: T) -> T:
-    """For a field of any shape. Python's parser lets NaN and lone surrogates through."""
-    try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        raise ValueError(
-            "it holds a number that is not finite, a lone surrogate or too much nesting"
-        ) from None
-    return value
-
-
 def _check_arguments(value: object) -> object:
     if not isinstance(value, str | dict):
         raise ValueError("give a JSON object, or a string that holds one")
-    return _check_json(value)
-
-
-JsonObject = Annotated[dict[Any, Any], AfterValidator(_check_json)]
+    return check_json(value)
 
 
 class StreamOptions(Schema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Annotated[None, _only(False)] = None
+    include_obfuscation: Annotated[None, only(False)] = None
 
 
 class JsonSchema(Schema):
@@ -132,69 +69,24 @@ class ResponseFormat(Schema):
         return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
 
 
-class StructuredOutputs(Schema):
-    json_schema: Any = Field(None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: Items[str] | None = None
-    grammar: str | None = None
-    strict: bool = False
+class GenerationRequest(SamplingRequest):
+    """What completions and chat share."""
 
-    @property
-    def constraint(self) -> StructuredOutputsParams:
-        fields = dict(self)
-        return StructuredOutputsParams(json=fields.pop("json_schema"), **fields)
-
-
-class ModelRequest(Schema):
-    model: str | None = None
-
-
-class GenerationRequest(ModelRequest):
-    """What completions and chat share. None leaves the choice to generation_config.json."""
-
-    stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = Field(1, ge=1)
     max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], WrapValidator(_as_bias)] | None = None
-    stop: Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)] = []
-    stop_token_ids: Items[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: Items[int] | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] | None = None
+    echo: bool = False
 
-    request_id: str | None = Field(None, pattern=REQUEST_ID_PATTERN)
-    priority: int = 0
-    deadline: float | None = None
-    dp_rank: int | None = None
-    dp_relax: bool = True
-    cache_salt: str | None = None
-
-    # These never change an answer.
-    user: str | None = None
-    metadata: JsonObject | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    spaces_between_special_tokens: bool | None = None  # for slow tokenizers, which are never used
-
-    use_beam_search: Annotated[None, _only(False)] = None
-    length_penalty: Annotated[None, _only(1)] = None
-    bad_words: Annotated[None, _only([])] = None
+    use_beam_search: Annotated[None, only(False)] = None
+    length_penalty: Annotated[None, only(1)] = None
+    bad_words: Annotated[None, only([])] = None
 
     @property
     def constraint_field(self) -> str:
@@ -203,11 +95,10 @@ class GenerationRequest(ModelRequest):
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str] | list[list[int]], PlainValidator(_as_prompts)]
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
     best_of: int | None = None
-    suffix: Annotated[None, _only("")] = None
+    suffix: Annotated[None, only("")] = None
 
 
 class ClientNotes(Schema):
@@ -231,15 +122,19 @@ class ToolCall(ClientNotes):
 
 
 class Message(ClientNotes):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
-    content: Annotated[Any, AfterValidator(_check_content)] = None
+    """Other roles and other fields go to the template."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    role: str = Field(min_length=1)
+    content: Any = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
-    annotations: Annotated[None, _only([])] = None
+    annotations: Any = Field(None, exclude=True)
     parsed: Any = Field(None, exclude=True)  # like parsed_arguments
 
     @pydantic.model_validator(mode="before")
@@ -249,6 +144,12 @@ class Message(ClientNotes):
         if isinstance(data, dict) and "content" not in data and data.get("role") != "assistant":
             raise ValueError("all but an assistant's message need content")
         return data
+
+    @pydantic.model_validator(mode="after")
+    def _check_others(self) -> "Message":
+        if self.model_extra or not isinstance(self.content, str):
+            check_json([self.content, self.model_extra])
+        return self
 
 
 class Function(Schema):
@@ -269,7 +170,11 @@ def _as_tool_choice(value: Any) -> str | dict[str, Any]:
             return str(value)
         case {"type": "function", "function": {"name": str(name)}}:
             return {"function": {"name": name}}
-    raise ValueError('give "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
+        case {"type": "allowed_tools", "allowed_tools": allowed}:
+            return {"allowed_tools": check_json(allowed)}
+    raise ValueError(
+        'give "none", "auto", "required", allowed_tools or {"type": "function", "function": {"name": ...}}'
+    )
 
 
 class TemplateFields(Schema):
@@ -281,18 +186,21 @@ class TemplateFields(Schema):
     add_generation_prompt: bool | None = None  # None: unless continue_final_message
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject | None = None
+    documents: Items[JsonObject] = []
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
 
 
 class ChatRequest(GenerationRequest, TemplateFields):
     messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
     add_special_tokens: bool = False  # the template writes them
-    echo: Annotated[None, _only(False)] = None
-    store: Annotated[None, _only(False)] = None
-    modalities: Annotated[None, _only(["text"])] = None
-    service_tier: Annotated[None, _only("auto", "default")] = None
+    include_reasoning: bool = True
+    thinking_token_budget: int | None = None
+    store: bool | None = None  # for OpenAI's dashboards; it changes no answer
+    modalities: Annotated[None, only(["text"])] = None
 
 
 class TokenizeRequest(ModelRequest, TemplateFields):

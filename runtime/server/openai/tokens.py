@@ -1,10 +1,12 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
+
+from pydantic_core import to_jsonable_python
 
 from pagejax.errors import ContextLengthError, InvalidRequestError, check_int
-from pagejax.runtime.server.openai.answer import Json
 from pagejax.runtime.server.openai.chat import as_chat
 from pagejax.runtime.server.openai.schemas import DetokenizeRequest, TemplateFields, TokenizeRequest
 from pagejax.runtime.server.served_model import ServedModel
+from pagejax.runtime.server.wire.schema import Json
 
 
 def tokenize(model: ServedModel, body: TokenizeRequest) -> Json:
@@ -14,7 +16,7 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> Json:
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
     try:
         if body.prompt is None:
-            tokens = model.chat_format().prepare(as_chat(body), limit).token_ids
+            tokens = model.chat_format.prepare(as_chat(body), limit).token_ids
         elif unused := sorted(body.model_fields_set & TemplateFields.model_fields.keys()):
             raise InvalidRequestError(f"{unused[0]} goes with messages, not with prompt.", unused[0])
         else:
@@ -37,6 +39,13 @@ def detokenize(model: ServedModel, body: DetokenizeRequest) -> Json:
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         check_int("tokens", token, 0, max(model.engine.vocab_size, tokenizer.num_ids) - 1)
     return {"prompt": tokenizer.decode(body.tokens)}
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    settings = model.tokenizer_for("/tokenizer_info").settings
+    return dict(to_jsonable_python(settings, fallback=str)) | {
+        "chat_template": model.chat_format.template or None
+    }
 
 
 def _too_many(field: str, limit: int | None) -> InvalidRequestError:

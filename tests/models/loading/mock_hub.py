@@ -16,7 +16,8 @@ class MockHub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.is_mirror, self.revisions, self.statuses, self.requests = True, {}, {}, []
-        self.serves_commits = True  # or else only "main"
+        self.serves_commits = True  # or else only "main" and the tags
+        self.tags = {}
         self.after_download = lambda name: None
 
     def publish(self, folder):
@@ -32,8 +33,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(path)
         if path.startswith(f"/{MODEL}/resolve/"):
             revision, name = path.split("/", 5)[4:]
-            if revision == "main" or hub.serves_commits:
-                self.send_file(hub.main if revision == "main" else revision, name)
+            commit = {"main": hub.main, **hub.tags}.get(revision, hub.serves_commits and revision)
+            if commit in hub.revisions:
+                self.send_file(commit, name)
             else:
                 self.send(404)
         elif hub.is_mirror or not path.startswith(f"/api/models/{MODEL}"):

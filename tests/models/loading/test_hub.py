@@ -48,6 +48,19 @@ def test_all_files_come_from_one_revision(hub, folder, tmp_path):
     assert files(open_model(MODEL).folder) == files(folder)
 
 
+@pytest.mark.parametrize("serves_commits", [True, False])
+def test_a_revision_goes_to_the_download_dir(hub, folder, tmp_path, serves_commits):
+    hub.serves_commits, hub.tags["v1"] = serves_commits, hub.publish(folder)
+    hub.publish(write_tiny_checkpoint(tmp_path / "newer", "qwen2"))
+    found = open_model(MODEL, revision="v1", download_dir=str(tmp_path / "mine")).folder
+    assert found.is_relative_to(tmp_path / "mine")
+    assert files(found) == files(folder)
+    with pytest.raises(ValueError, match="at the revision 'v2'"):
+        open_model(MODEL, revision="v2")
+    with pytest.raises(ValueError, match="is a folder"):
+        open_model(folder, revision="v1")
+
+
 def test_a_mirror_that_knows_only_the_branch(hub, folder):
     hub.serves_commits = False
     (split_into_two_files(folder) / "consolidated.safetensors").unlink()

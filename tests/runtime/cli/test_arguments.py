@@ -47,7 +47,7 @@ def read(tmp_path, monkeypatch):
 )
 def test_one_flag_file_as_people_write_it(read, lines, encoding, end):
     values = read(lines, encoding=encoding, end=end)
-    assert (values.api_key, values.port, values.enable_prefix_caching, values.model) == (KEY, 1, False, "m")
+    assert (*values.api_key, values.port, values.enable_prefix_caching, values.model) == (KEY, 1, False, "m")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_one_flag_file_as_people_write_it(read, lines, encoding, end):
     ],
 )
 def test_a_key_may_hold_anything(read, text, key):
-    assert read("m", [f"--api_key={text}"]).api_key == key
+    assert read("m", [f"--api_key={text}"]).api_key == [key]
 
 
 def test_text_keeps_its_spaces_hashes_and_quotes(read):
@@ -123,7 +123,7 @@ def test_what_could_lose_a_key_is_refused_by_line_without_showing_it(read, line)
         ([f"--served_model_name=m --api_key={KEY}"], "holds another flag"),
         (["--served_model_name", f"--api_key={KEY}"], "has no value"),
         ([f"--api_key {KEY}"], "--api_key=value"),
-        (["--api_key", "a", KEY], "Unexpected argument"),
+        (["--api_key=a", KEY], "Unexpected argument"),
         (["--", f"--api_key={KEY}"], "Unexpected argument"),
         ([["--api_key=a", f"--api_key={KEY}"]], "line 2: a second --api_key"),
         (["--port=70000"], "65535"),
@@ -138,5 +138,5 @@ def test_nor_does_the_command_line_lose_or_show_one(read, arguments, message):
 def test_files_nest_and_later_flags_win(read, tmp_path):
     (tmp_path / "inner").write_text("--api_key=a\n--port=1\n--seed=1\n--flagfile=./flags\n")
     values = read("--seed=9", ["m", "--flagfile inner # shared", "--port=2"], f"--api_key={KEY}")
-    assert (values.api_key, values.port, values.seed, values.flagfile) == (KEY, 2, 1, ["flags", "inner"])
+    assert (*values.api_key, values.port, values.seed, values.flagfile) == (KEY, 2, 1, ["flags", "inner"])
     assert read("m", "--colour=red", "--undefok=colour", "--block-size", "8").page_size == 8

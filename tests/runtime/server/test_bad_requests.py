@@ -84,7 +84,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0]"),
-    (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "", "content": "Hi"}]}, "messages[0].role"),
     (CHAT, {"messages": IMAGE}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": "!" * MAX_MODEL_LEN}]}, "messages"),
     (CHAT, {"max_completion_tokens": MAX_MODEL_LEN}, "max_completion_tokens"),

@@ -9,7 +9,7 @@ from pagejax.runtime.server.options import ServerOptions
 
 
 def options(flag=None, is_multi_process=False, **environ):
-    given = ServerOptions(model_names=("m",), api_key=flag)
+    given = ServerOptions(model_names=("m",), api_keys=() if flag is None else (flag,))
     return guarded(given, environ, is_multi_process=is_multi_process)
 
 
@@ -26,7 +26,7 @@ def options(flag=None, is_multi_process=False, **environ):
     ],
 )
 def test_the_first_key_that_is_set_counts(caplog, flag, environ, key, overridden):
-    assert options(flag, **environ).api_key == key
+    assert options(flag, **environ).api_keys == ((key,) if key else ())
     assert overridden in caplog.text if overridden else not caplog.text
     assert "secret" not in caplog.text
 

@@ -103,7 +103,7 @@ def test_what_openai_does_not_have_reaches_the_template():
 
 
 def test_a_tools_keys_have_one_order():
-    tool = template_tool({"function": {"return": 1, "strict": None, "name": "f"}})
+    tool = template_tool({"function": {"return": 1, "strict": None, "name": "f"}}, "")
     function = {"name": "f", "description": None, "parameters": None, "return": 1}
     assert json.dumps(tool) == json.dumps({"type": "function", "function": function})
 
@@ -135,7 +135,7 @@ def accepts(folder):
     def accepts(arguments, *schemas, **sampling):
         tools = [{"function": {"name": f"f{i}", "parameters": schema}} for i, schema in enumerate(schemas)]
         chat = Chat(messages=HELLO, tools=tools, tool_choice="required")
-        params = ChatFormat(tokenizer, "tiny").prepare(chat, None).sampling_params(SamplingParams(**sampling))
+        params = ChatFormat(tokenizer, "tiny").prepare(chat, None).bind(SamplingParams(**sampling)).params
         grammar = compiler.compile(params.structured_outputs)
         text = f"<tool_call>\n{json.dumps({'name': 'f0', 'arguments': arguments})}\n</tool_call>"
         return not any(map(grammar.advance, tokenizer.encode(text))) and grammar.is_complete

@@ -177,9 +177,7 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path):
     ]
     tokenizer = Tokenizer(write_backend(tmp_path, byte_level(), chat_template=named))
     assert tokenizer.render_chat(MESSAGES) == "plain"
-    assert (
-        tokenizer.takes_tools and tokenizer.render_chat(MESSAGES, tools=[{"type": "function"}]) == "function"
-    )
+    assert tokenizer.render_chat(MESSAGES, tools=[{"type": "function"}]) == "function"
     write_json(tmp_path / "chat_template.json", {"chat_template": "of the processor"})
     assert Tokenizer(tmp_path).render_chat(MESSAGES) == "plain"
     write_backend(tmp_path, byte_level(), chat_template=None)

@@ -83,7 +83,7 @@ def test_echo_scores_a_text_as_generation_did(complete, max_tokens):
 def test_text_offsets_skip_what_the_tokenizer_put_first(checkpoint):
     writer, token_ids = LogprobsWriter(Tokenizer(checkpoint), False), [NAN_TOKEN_ID, *b"ab"]
     writer.align_echo(token_ids, "ab")
-    assert writer.for_completion([*token_ids, ord("c")], [None] * 4)["text_offset"] == [0, 0, 1, 2]
+    assert writer.for_completion([*token_ids, ord("c")], [None] * 4, 0)["text_offset"] == [0, 0, 1, 2]
 
 
 def test_a_nan_fails_a_prompt_that_is_only_scored(server):

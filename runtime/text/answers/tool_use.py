@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pagejax.errors import InvalidRequestError, refuse
+from pagejax.runtime.text.answers.call_grammar import tool_grammar
+from pagejax.runtime.text.answers.formats import ToolFormat
 from pagejax.runtime.text.grammar import GeneratedGrammar
 from pagejax.runtime.text.json_schema import enforceable, schema_text
-from pagejax.runtime.text.tokenizer import Tokenizer
-from pagejax.runtime.text.tool_calls import THINKING_MARKERS, ToolCallParser, ToolFormat, tool_grammar
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 Json = Mapping[str, Any]
@@ -36,19 +36,15 @@ class ToolUse:
     """`tools` and `choice` have OpenAI's shapes. `functions` holds those that the model may call, by name."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        tool_format: ToolFormat | None,
-        tools: Sequence[Json],
-        choice: str | Json,
-        parallel: bool,
+        self, tool_format: ToolFormat | None, tools: Sequence[Json], choice: str | Json, parallel: bool
     ) -> None:
         if not isinstance(tools, Collection):
             refuse("tools", "a list", tools)
         self.functions = dict(map(_function, tools))
         if len(self.functions) < len(tools):
             raise InvalidRequestError("tools holds two functions of the same name.", "tools")
-        self._is_forced, self._parallel = choice not in ("auto", "none"), parallel
+        self.is_forced, self.parallel = choice not in ("auto", "none"), parallel
+        self._is_narrowed = False
         match choice:
             case "none":
                 self.functions = {}
@@ -57,54 +53,58 @@ class ToolUse:
             case "auto" | "required":
                 pass
             case {"function": {"name": str(name)}} if name in self.functions:
-                self.functions, self._parallel = {name: self.functions[name]}, False
+                self.functions, self.parallel = {name: self.functions[name]}, False
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+                self.functions = {name: self.functions[name] for name in map(self._given_name, allowed)}
+                self.is_forced, self._is_narrowed = mode == "required", True
             case _:
                 raise InvalidRequestError(
-                    'tool_choice must be "none", "auto", "required" or {"type": "function", "function": '
-                    f'{{"name": ...}}}} with a name from tools, got {choice!r:.200}.',
+                    'tool_choice must be "none", "auto", "required", allowed_tools with a mode and tools, or '
+                    f'{{"type": "function", "function": {{"name": ...}}}} with a name from tools, got '
+                    f"{choice!r:.200}.",
                     "tool_choice",
                 )
-        self._tokenizer, self._format = tokenizer, tool_format if self.functions else None
+        self.format = tool_format if self.functions else None
 
     @property
-    def reads_calls(self) -> bool:
-        return self._format is not None
+    def schemas(self) -> dict[str, Json]:
+        given = {name: function.get("parameters") for name, function in self.functions.items()}
+        return {name: schema if isinstance(schema, Mapping) else {} for name, schema in given.items()}
 
-    def parser(self) -> ToolCallParser | None:
-        return ToolCallParser(self._format, self.functions, parallel=self._parallel) if self._format else None
-
-    def constrain(self, params: SamplingParams) -> SamplingParams:
-        """A JSON constraint in `params` then holds for an answer that is no call."""
-        if self._format is None:
-            if self._is_forced:
-                message = "tool_choice can force calls only in the Hermes and Llama 3 JSON formats."
+    def constrain(self, params: SamplingParams, marker_ids: Mapping[str, int], lead: str) -> SamplingParams:
+        """A JSON constraint in `params` then holds for an answer that is no call, which follows `lead`."""
+        if self.format is None:
+            if self.is_forced or self._is_narrowed:
+                message = "tool_choice cannot be enforced, since this model's format for calls is unknown."
                 raise InvalidRequestError(message, "tool_choice")
             return params
-        token_ids = {}
-        for marker in filter(None, (self._format.opener, self._format.closer, *THINKING_MARKERS)):
-            if len(encoded := self._tokenizer.encode(marker, add_special_tokens=False)) == 1:
-                token_ids[marker] = encoded[0]
-        if self._format.closer and token_ids.get(self._format.opener) in self._tokenizer.special_ids:
-            params = dataclasses.replace(params, skip_special_tokens=False)  # or the parser would see no call
-
         answer_schema = _answer_schema(params.structured_outputs)
-        enforced = {name for name, each in self.functions.items() if self._is_forced or each.get("strict")}
-        if not enforced and answer_schema is None:
+        strict = [name for name, function in self.functions.items() if function.get("strict")]
+        enforced = self.functions if self.is_forced else strict
+        if not enforced and answer_schema is None and not self._is_narrowed:
             return params
         schemas = {
             name: _arguments_schema(function if name in enforced else {"name": name, "parameters": _ANY})
             for name, function in self.functions.items()
         }
         grammar = tool_grammar(
-            self._format,
+            self.format,
             schemas,
-            token_ids,
-            parallel=self._parallel,
-            or_schema=None if self._is_forced else answer_schema,
-            or_text=not self._is_forced and answer_schema is None,
+            marker_ids,
+            parallel=self.parallel,
+            strict=strict,
+            or_schema=None if self.is_forced else answer_schema,
+            or_text=not self.is_forced and answer_schema is None,
+            lead=lead,
         )
         constraint = StructuredOutputsParams(grammar=GeneratedGrammar(grammar))
         return dataclasses.replace(params, structured_outputs=constraint)
+
+    def _given_name(self, tool: object) -> str:
+        match tool:
+            case {"function": {"name": str(name)}} if name in self.functions:
+                return name
+        raise InvalidRequestError(f"tool_choice allows {tool!r:.200}, which is not in tools.", "tool_choice")
 
 
 def _function(tool: Json) -> tuple[str, Json]:

@@ -1,15 +1,15 @@
 """Runs a request and sends its answer, whole or as server-sent events, for as long as the client listens."""
 
 import asyncio
-from collections.abc import Iterable
 
 from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from pagejax.runtime.async_llm import AsyncLLM, Observer, OutputStream
-from pagejax.runtime.server.errors import EXPECTED_ERRORS, error_body
-from pagejax.runtime.server.openai.answer import Answer, Json
+from pagejax.runtime.server.errors import EXPECTED_ERRORS
+from pagejax.runtime.server.wire.generation import Generation
+from pagejax.runtime.server.wire.schema import Json
 from pagejax.runtime.values.outputs import RequestOutput
 
 _FEW_TOKENS = 32
@@ -25,7 +25,7 @@ def json_response(body: Json) -> Response:
 
 
 class AnswerResponse(Response):
-    def __init__(self, llm: AsyncLLM, answer: Answer, observer: Observer) -> None:
+    def __init__(self, llm: AsyncLLM, answer: Generation, observer: Observer) -> None:
         super().__init__()
         self._llm, self._answer, self._observer = llm, answer, observer
         self._params = answer.requests[0].params
@@ -56,32 +56,28 @@ class AnswerResponse(Response):
         try:
             async for output in outputs:
                 if self._has_many_logprobs(output):
-                    chunks = await asyncio.to_thread(answer.chunks, output)
+                    events = await asyncio.to_thread(answer.events, output)
                 else:
-                    chunks = answer.chunks(output)
-                if chunks and not started:
+                    events = answer.events(output)
+                if events and not started:
                     # No sooner, so that a request displaced from the queue still gets its 429.
                     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
                     started = True
-                if chunks:
-                    await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
-            last = [answer.usage_chunk()] if answer.include_usage else []
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            last = answer.last_events()
         except EXPECTED_ERRORS as error:
             if not started:
                 raise
             outputs.abort()
-            last = [error_body(error)]
-        await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+            last = answer.error_events(error)
+        await send({"type": "http.response.body", "body": last})
 
     def _has_many_logprobs(self, output: RequestOutput) -> bool:
         """Those of a prompt, or of all the tokens that a slow reader has missed."""
         if self._params.prompt_logprobs is not None:
             return True
         return self._params.logprobs is not None and self._answer.num_unsent_tokens(output) > _FEW_TOKENS
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
 
 
 async def _abort_on_disconnect(receive: Receive, outputs: OutputStream) -> None:
