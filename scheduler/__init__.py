@@ -5,10 +5,11 @@
     plan = scheduler.schedule()
     scheduler.commit(plan, {"a": [17]})
 
-docs/scheduling.md defines the rules S1-S8 and D1-D6 that the comments cite.
+docs/scheduling.md defines the rules S1, D1 and so on that the comments cite.
 """
 
 from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.pacing.cost import StepCost
 from pagejax.scheduler.plan import (
     Event,
     PartIds,
@@ -33,5 +34,6 @@ __all__ = [
     "SchedulerConfig",
     "SchedulerStats",
     "StateMove",
+    "StepCost",
     "StepPlan",
 ]

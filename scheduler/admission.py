@@ -22,7 +22,8 @@ class Admission:
         # By pin, the first request that waits for room. Nothing later passes it where it may run (S5).
         self._blocked: dict[int | None, Order] = {}
 
-    def run(self) -> None:
+    def run(self) -> list[Job]:
+        """Returns those that it admitted."""
         for rank in self._ranks:
             for victim in rank.victims:
                 self._block(victim)
@@ -36,6 +37,7 @@ class Admission:
                     break
         for job in admitted:
             self._waiting.discard(job)
+        return admitted
 
     def _try(self, job: Job) -> bool:
         ranks = self._ranks if job.pin is None else [self._ranks[job.pin]]

@@ -9,9 +9,9 @@ from pagejax.scheduler.job import Job
 class TokenBudget:
     """Hands prefill chunks out in order, after one token was set aside for each running request."""
 
-    def __init__(self, config: SchedulerConfig, num_running: int, decoding_tier: Any) -> None:
+    def __init__(self, config: SchedulerConfig, num_spare: int, decoding_tier: Any) -> None:
         """`decoding_tier` is the most urgent tier that decodes on any rank, or None."""
-        self.num_spare = config.max_num_batched_tokens - num_running  # negative once prefills want more
+        self.num_spare = num_spare  # negative once prefills want more
         self._decoding_tier = decoding_tier
         self._num_background = config.max_background_prefill_tokens or max(
             32, config.max_num_batched_tokens // 8

@@ -1,13 +1,13 @@
 """The scheduler's sizes and policy."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pagejax.errors import check_bool, check_int, refuse
-from pagejax.scheduler.checks import check_number
+from pagejax.scheduler.checks import check_number, check_tenant_weights
 from pagejax.scheduler.request import Request
 
-POLICIES = ("priority", "fcfs", "aging", "deadline")
+POLICIES = ("priority", "fcfs", "aging", "deadline", "fair")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,6 +32,11 @@ class SchedulerConfig:
         that its layers see, or None for all. What falls behind a window is free to serve as any other part.
       num_states: Rows of recurrent state, for a model that has it. Each of `max_num_seqs` needs one, and with
         the prefix cache a second, for its latest snapshot. Rows that no request holds keep older snapshots.
+      tenant_weights: Under `fair`, each tenant's weight. One that is not named has 1.
+      max_inter_token_ms: While a request decodes, prefills get only the tokens that keep a step this short,
+        going by the router's `step_cost`.
+      max_prefill_hold_steps: Steps in a row for which new requests may be held, so that the ranks prefill
+        together. 0 holds nothing.
     """
 
     num_pages: int
@@ -47,11 +52,14 @@ class SchedulerConfig:
     num_host_pages: int = 0
     windows: tuple[int | None, ...] = (None,)
     num_states: int = 0
+    tenant_weights: Mapping[str, float] | None = dataclasses.field(default=None, hash=False)
+    max_inter_token_ms: float | None = None
+    max_prefill_hold_steps: int = 0
 
     def __post_init__(self) -> None:
         for field in ("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens"):
             check_int(field, getattr(self, field), low=1)
-        for field in ("headroom_pages", "num_host_pages", "num_states"):
+        for field in ("headroom_pages", "num_host_pages", "num_states", "max_prefill_hold_steps"):
             check_int(field, getattr(self, field), low=0)
         for field in ("aging_seconds", "default_deadline_seconds"):
             check_number(field, getattr(self, field), low=0)
@@ -68,6 +76,12 @@ class SchedulerConfig:
             )
         if self.num_host_pages and not self.enable_prefix_caching:
             raise ValueError("num_host_pages extends the prefix cache: set it to 0 or enable_prefix_caching")
+        if self.max_inter_token_ms is not None:
+            check_number("max_inter_token_ms", self.max_inter_token_ms, low=0.001)
+        if self.tenant_weights is not None:
+            check_tenant_weights(self.tenant_weights)
+            if self.policy != "fair":
+                raise ValueError("tenant_weights has no effect unless the policy is fair")
         self._check_caches()
 
     def _check_caches(self) -> None:

@@ -10,7 +10,7 @@ from pagejax.scheduler.rank import Rank
 def grant_drafts(rank: Rank, plan: StepPlan, num_drafts: Mapping[str, int]) -> StepPlan:
     """Widens the decodes of a finished plan, in order. Drafts use only pages that no request holds."""
     config, pool, items = rank.config, rank.pool, list(plan.scheduled)
-    num_spare = config.max_num_batched_tokens - sum(item.num_tokens for item in items)
+    num_spare = rank.token_limit - sum(item.num_tokens for item in items)
     for index, (job, item) in enumerate(zip(rank.running, plan.scheduled, strict=True)):
         if job.request_id not in num_drafts or item.admitted or item.num_tokens != 1 or not item.num_samples:
             continue

@@ -47,7 +47,7 @@ def _work(offer: Offer) -> tuple[int, int]:
 def _displaced(job: Job, offer: Offer, waiting: WaitingQueue, decoding_tier: Any) -> Job | None:
     """The first request pinned to the offer's rank that would not fit beside `job`, cache hits aside."""
     rank, config = offer.rank, offer.rank.config
-    pinned = waiting.pinned_to(rank.index)
+    pinned = waiting.lane(rank.index)
     if not pinned:
         return None
     budget = rank.budget_for(job, decoding_tier)

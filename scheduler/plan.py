@@ -31,10 +31,13 @@ class ScheduledItem(NamedTuple):
     admitted: bool
 
 
+EventKind = Literal["placed", "admitted", "resumed", "preempted", "charged", "limited", "held"]
+
+
 class Event(NamedTuple):
     """A decision and why it was taken, such as "evicted for request b, which needed 1 page"."""
 
-    kind: Literal["placed", "admitted", "resumed", "preempted"]
+    kind: EventKind
     request_id: str
     reason: str
 

@@ -19,6 +19,10 @@ def standing(request: Request, config: SchedulerConfig) -> Standing:
     if callable(config.policy):
         key = _comparable(config.policy(request))
         return Standing(key, key)
+    if request.tenant is not None and config.policy != "fair":
+        raise ValueError(
+            f"tenant has no effect under the {config.policy} policy: leave it out or choose the fair policy"
+        )
     if config.policy == "aging":
         return Standing(request.arrival_time + request.priority * config.aging_seconds, request.priority)
     if config.policy == "deadline":
@@ -32,7 +36,7 @@ def standing(request: Request, config: SchedulerConfig) -> Standing:
             f"priority is {request.priority}, but the fcfs policy has no priorities: "
             "leave it at 0 or choose the priority policy"
         )
-    return Standing(request.priority, request.priority)
+    return Standing(request.priority, request.priority)  # `fair` adds a virtual start to it: see shares.py
 
 
 def _comparable(key: object) -> tuple[int, object]:

@@ -12,7 +12,7 @@ from pagejax.scheduler.cache.prefix import Prefix, find_prefix, num_needed, paus
 from pagejax.scheduler.cache.states import StatePool
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.job import Job, by_order
-from pagejax.scheduler.plan import Event, RankStats, ScheduledItem, StepPlan
+from pagejax.scheduler.plan import Event, EventKind, RankStats, ScheduledItem, StepPlan
 from pagejax.scheduler.reasons import admission_reason, room
 
 
@@ -38,7 +38,8 @@ class Rank:
         self.running: list[Job] = []  # in order
         self.victims: list[Job] = []  # to be listed in the plan that is being made
         self.num_context_tokens = 0  # of the running requests; valid while a plan is being made
-        self._prefills: list[Job] = []  # the running requests that do not decode yet, in order
+        self.token_limit = config.max_num_batched_tokens  # of the plan that is being made (S10)
+        self.prefills: list[Job] = []  # the running requests that do not decode yet, in order
         self._finishing: list[Job] = []  # their last step is planned
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._events: list[tuple[Job, Event]] = []
@@ -69,8 +70,8 @@ class Rank:
 
     def budget_for(self, job: Job, decoding_tier: Any) -> TokenBudget:
         """What the prefills ahead of `job` leave of the step's tokens."""
-        budget = TokenBudget(self.config, len(self.running), decoding_tier)
-        for other in self._prefills:
+        budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
+        for other in self.prefills:
             if other.order > job.order:
                 break
             budget.take(other, other.next_chunk_end() - other.num_scheduled)
@@ -120,21 +121,23 @@ class Rank:
             self.states.acquire(job)
             job.pauses = pauses_of(job, offer.prefix, self.config.page_size) if job.publishes else ()
         if placement:
-            self._events.append((job, Event("placed", job.request_id, placement)))
+            self.explain(job, "placed", placement)
         reason = admission_reason(job, len(offer.victims), offer.prefix, self.config)
-        self._events.append(
-            (job, Event("admitted" if job.rank is None else "resumed", job.request_id, reason))
-        )
+        self.explain(job, "admitted" if job.rank is None else "resumed", reason)
         job.rank, job.slot = self.index, self._free_slots.pop()
         job.is_new, job.is_decoding = True, False
         bisect.insort(self.running, job, key=by_order)
-        bisect.insort(self._prefills, job, key=by_order)
+        bisect.insort(self.prefills, job, key=by_order)
         self.num_context_tokens += job.num_tokens
         self._refused = None
 
+    def explain(self, job: Job, kind: EventKind, reason: str) -> None:
+        """Adds an event to the plan that is being made."""
+        self._events.append((job, Event(kind, job.request_id, reason)))
+
     def finish_plan(self, decoding_tier: Any) -> StepPlan:
         """Hands out the tokens, now that it is settled who runs (S4). Items follow `running`."""
-        budget = TokenBudget(self.config, len(self.running), decoding_tier)
+        budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
         items = []
         new = tuple.__new__  # twice as fast as calling the class
         for job in self.running:
@@ -147,12 +150,12 @@ class Rank:
                     self._finishing.append(job)
             else:
                 items.append(self._next_chunk(job, budget))
-        if not self._prefills and not self._events:
+        if not self.prefills and not self._events:
             return StepPlan(tuple(items))
         # A request that `preempt_all` hit may have ended since, and its id may be in use again.
         preempted = tuple(job.request_id for job in self.victims if not job.ended)
         events = tuple(event for job, event in self._events if not job.ended)
-        self._prefills = [job for job in self._prefills if not job.is_decoding]
+        self.prefills = [job for job in self.prefills if not job.is_decoding]
         self.victims, self._events = [], []
         return StepPlan(tuple(items), preempted, events)
 
@@ -193,7 +196,7 @@ class Rank:
             return
         del self.running[bisect.bisect_left(self.running, job.order, key=by_order)]
         if not job.is_decoding:
-            self._prefills.remove(job)
+            self.prefills.remove(job)
         self._free_slots.append(job.slot)
         job.slot = None
         self.pool.release(job)
@@ -241,7 +244,7 @@ class Rank:
     def _preempt(self, job: Job, reason: str) -> None:
         self.release(job)
         self.victims.append(job)
-        self._events.append((job, Event("preempted", job.request_id, reason)))
+        self.explain(job, "preempted", reason)
 
     def _next_chunk(self, job: Job, budget: TokenBudget) -> ScheduledItem:
         assert job.slot is not None

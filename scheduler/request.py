@@ -23,6 +23,7 @@ class Request:
       dp_rank: The data-parallel rank to run on.
       dp_relax: False makes `dp_rank` strict. True or None leaves it a wish.
       skip_reading_prefix_cache: Compute every prompt token, as prompt logprobs need.
+      tenant: Whose share it uses, under the `fair` policy. Requests without one are one tenant together.
     """
 
     request_id: str
@@ -37,6 +38,7 @@ class Request:
     dp_rank: int | None = None
     dp_relax: bool | None = True
     skip_reading_prefix_cache: bool = False
+    tenant: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.request_id, str):
@@ -52,8 +54,9 @@ class Request:
             check_token_ids("stop_token_ids", self.stop_token_ids)
         if self.deadline is not None:
             check_number("deadline", self.deadline)
-        if not isinstance(self.cache_salt, str | None):
-            refuse("cache_salt", "a string", self.cache_salt)
+        for field in ("cache_salt", "tenant"):
+            if not isinstance(getattr(self, field), str | None):
+                refuse(field, "a string", getattr(self, field))
         if self.dp_rank is not None:
             check_int("dp_rank", self.dp_rank, low=0)
         if self.dp_relax is not None:

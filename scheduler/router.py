@@ -5,7 +5,7 @@ import operator
 from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pagejax.errors import check_int
 from pagejax.scheduler.admission import Admission
@@ -14,10 +14,14 @@ from pagejax.scheduler.cache.spans import longest_sequence
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts, grant_drafts
 from pagejax.scheduler.job import Job
+from pagejax.scheduler.pacing.alignment import Alignment
+from pagejax.scheduler.pacing.cost import StepCost
+from pagejax.scheduler.pacing.promise import explain_limit, limit_tokens
 from pagejax.scheduler.plan import SchedulerStats, StepPlan
 from pagejax.scheduler.policy import Standing, standing
 from pagejax.scheduler.rank import Rank
 from pagejax.scheduler.request import Request
+from pagejax.scheduler.shares import Shares
 from pagejax.scheduler.waiting import WaitingQueue
 
 _request_id = operator.itemgetter(0)  # of a ScheduledItem
@@ -39,18 +43,24 @@ class Router:
         plans = router.schedule()  # one per rank
         router.commit(plans, {"a": [17]})
 
-    Every plan must be run and committed, in the order made. Only `check` is thread-safe.
+    Every plan must be run and committed, in the order made. Only `check` is thread-safe. With
+    `max_inter_token_ms`, assign `step_cost` whenever more is known about what a step takes.
     """
 
     def __init__(self, config: SchedulerConfig, num_ranks: int = 1) -> None:
         check_int("num_ranks", num_ranks, low=1)
+        if config.max_prefill_hold_steps and num_ranks == 1:
+            raise ValueError("max_prefill_hold_steps aligns several ranks, and has no effect on one")
         self.config = config
+        self.step_cost: StepCost | None = None
         self.num_ranks = num_ranks
         self.max_sequence_len = longest_sequence(config)  # the tokens that one request can have room for
         num_host_slots = config.num_host_pages * len(config.windows)
         self._host_tier = HostTier(num_host_slots) if num_host_slots else None
         self._ranks = [Rank(config, index, self._host_tier) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
+        self._shares = Shares(config) if config.policy == "fair" else None
+        self._alignment = Alignment(self._ranks, self._waiting) if config.max_prefill_hold_steps else None
         self._jobs: dict[str, Job] = {}
         self._arrivals = itertools.count()
         self._in_flight: deque[_Step] = deque()
@@ -64,6 +74,8 @@ class Router:
         if request.request_id in self._jobs:
             raise ValueError(f"request_id {request.request_id!r} is in use by an unfinished request")
         job = Job.of(request, self._standing(request), next(self._arrivals))
+        if self._shares:
+            self._shares.open(job, request)
         self._jobs[job.request_id] = job
         self._waiting.add(job)
 
@@ -84,7 +96,7 @@ class Router:
         for rank in ranks:
             rank.grow()
         tier = min([tier for rank in ranks if (tier := rank.decoding_tier()) is not None], default=None)
-        Admission(ranks, self._waiting, tier).run()
+        self._admit(tier)
         for rank in ranks:
             for victim in rank.victims:
                 if not victim.ended:
@@ -166,8 +178,28 @@ class Router:
         never_run = self._waiting.never_run
         return never_run[-1].request_id if never_run else None
 
+    def _admit(self, decoding_tier: Any) -> None:
+        """Settles who starts in this step, and how many tokens the step may hold (S10, D7)."""
+        ranks, is_limited = self._ranks, False
+        if self.config.max_inter_token_ms:
+            for rank in ranks:
+                rank.token_limit = self.config.max_num_batched_tokens
+            if is_limited := decoding_tier is not None:
+                limit_tokens(ranks, self.step_cost, decoding_tier)
+        is_held = self._alignment and self._alignment.holds(decoding_tier)
+        admitted = [] if is_held else Admission(ranks, self._waiting, decoding_tier).run()
+        for job in admitted:
+            if self._shares and job.rank is not None and (reason := self._shares.start(job)):
+                ranks[job.rank].explain(job, "charged", reason)
+        if is_limited:
+            if admitted:  # after a cache hit, its chunk lies deeper than was allowed for
+                limit_tokens(ranks, self.step_cost, decoding_tier)
+            explain_limit(ranks, self.step_cost, decoding_tier)
+
     def _end(self, job: Job) -> None:
         job.ended = True
+        if self._shares:
+            self._shares.close(job)
         del self._jobs[job.request_id]
         if job.slot is None:
             self._waiting.discard(job)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.pacing.cost import StepCost
 from pagejax.scheduler.plan import SchedulerStats, StepPlan
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.router import Router
@@ -20,6 +21,14 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self._router = Router(config)
+
+    @property
+    def step_cost(self) -> StepCost | None:
+        return self._router.step_cost
+
+    @step_cost.setter
+    def step_cost(self, cost: StepCost | None) -> None:
+        self._router.step_cost = cost
 
     def check(self, request: Request) -> None:
         self._router.check(request)

@@ -32,8 +32,8 @@ class WaitingQueue:
             if index < len(jobs) and jobs[index] is job:
                 del jobs[index]
 
-    def pinned_to(self, rank: int) -> list[Job]:
-        return self._lanes.get(rank, [])
+    def lane(self, pin: int | None) -> list[Job]:
+        return self._lanes.get(pin, [])
 
     def walk(self, is_open: Callable[[Job], bool]) -> Iterator[Job]:
         """Yields in order, and leaves each lane at its first request that is not open."""

@@ -5,8 +5,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from pagejax.scheduler.checks import check_number
 from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.pacing.cost import StepCost as StepCost
 from pagejax.scheduler.plan import ScheduledItem, StepPlan
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.router import Router
@@ -15,49 +15,6 @@ from pagejax.scheduler.simulation.workload import Arrival
 StepListener = Callable[[float, float, Sequence[StepPlan]], None]
 _SAMPLE = (0,)
 _MOST_TOKENS_PAST_THE_POOL = 2**24  # where every layer has a window, the pool sets no limit
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepCost:
-    """One rank's time for a step, as a sum of six terms.
-
-    The defaults are estimates from data sheets for an 8B model in bfloat16 on an H100.
-    """
-
-    step_ms: float = 6.0  # reading the weights
-    token_us: float = 25.0  # the matrix products of one new token
-    context_us: float = 0.05  # reading the KV of one token of context
-    attention_ns: float = 1.0  # one new token attending to one token of context
-    page_copy_us: float = 50.0  # one page to or from the host tier
-    state_us: float = 35.0  # reading and writing one sequence's recurrent state, if the model has one
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            check_number(field.name, getattr(self, field.name), low=0)
-        if not self.step_ms:
-            raise ValueError("step_ms must be above 0")
-
-    def seconds(self, plan: StepPlan, config: SchedulerConfig | None = None) -> float:
-        """Each part of a page bears an equal share of the costs of context, for the tokens in its window."""
-        windows = config.windows if config else (None,)
-        num_context = num_pairs = 0
-        for window in windows:
-            for _, start, count, _, _, _, _ in plan.scheduled:
-                seen = start + (count + 1) // 2  # by the chunk's middle token
-                if window:
-                    start, seen = min(start, window - 1), min(seen, window)
-                num_context += start + count
-                num_pairs += count * seen
-        num_copies = len(plan.page_saves) + len(plan.page_loads)
-        us = (
-            self.context_us * num_context
-            + self.page_copy_us * num_copies
-            + self.attention_ns * num_pairs / 1e3
-        )
-        us = us / len(windows) + self.token_us * sum([item.num_tokens for item in plan.scheduled])
-        if config and config.num_states:
-            us += self.state_us * len(plan.scheduled)
-        return self.step_ms * 1e-3 + us * 1e-6
 
 
 @dataclasses.dataclass(slots=True)

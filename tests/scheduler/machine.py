@@ -7,6 +7,8 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from pagejax.scheduler import StepCost
+from pagejax.scheduler.pacing.cost import BucketCost
 from tests.scheduler.world import World
 
 NUM_EXAMPLES, NUM_WALKS = 300, 600
@@ -39,6 +41,23 @@ CACHES = {
     ],
     "states": [((None,), 0), ((None,), 1), ((None,), 6), ((None, 3, 3), 2)],
 }
+_COST = {"step_ms": 1, "token_us": 1000, "context_us": 0, "attention_ns": 1e5, "state_us": 0}
+COSTS = [
+    StepCost(**_COST),
+    StepCost(**_COST | {"token_us": 200, "attention_ns": 4e5}),
+    StepCost(**_COST, buckets=tuple(BucketCost(size, False) for size in (2, 4, 6, 8, 16, 64))),
+    None,
+]
+# The rules that an option turns on.
+FAIR = [{"policy": "fair"}, {"policy": "fair", "tenant_weights": {"a": 4, "b": 0.5}}]
+PROMISES = [{"max_inter_token_ms": ms, "step_cost": cost} for ms in (3, 8, 12) for cost in COSTS]
+HOLDS = [{"max_prefill_hold_steps": steps} for steps in (1, 3)]
+SERVICES = {
+    "fair": FAIR,
+    "promise": PROMISES,
+    "aligned": HOLDS,
+    "all": [fair | promise | hold for fair in FAIR for promise in PROMISES for hold in HOLDS],
+}
 REQUESTS = {
     "stem": [0, 0, 1, 2],
     "stem_length": [0, 2, 4, 5, 8],
@@ -61,7 +80,10 @@ def one_of_each(choices):
 class Driver:
     """Turns any choice of values into a legal call."""
 
-    def __init__(self, spare_tokens, cache, kind=ORDINARY, **options):
+    def __init__(self, spare_tokens, cache, kind=ORDINARY, service=None, **options):
+        options |= service or {}
+        if "max_prefill_hold_steps" in options:
+            options["num_ranks"] = max(options["num_ranks"], 2)
         windows, spare_rows = kind
         self.world = World(
             max_num_batched_tokens=options["max_num_seqs"] + spare_tokens,
@@ -86,6 +108,7 @@ class Driver:
             priority=0 if config.policy == "fcfs" else priority,
             arrival_time=now,
             deadline=deadline and now + deadline,
+            tenant=(None, "a", "b")[(stem + len(tail)) % 3] if config.policy == "fair" else None,
             dp_rank=dp_rank and dp_rank % world.router.num_ranks,
             **options,
         )
@@ -118,7 +141,8 @@ class Driver:
 
 
 REQUEST = one_of_each(REQUESTS)
-WORLD = one_of_each(WORLDS | {"kind": [ORDINARY] * 9 + CACHES["windows"] + CACHES["states"]})
+KINDS = [ORDINARY] * 9 + CACHES["windows"] + CACHES["states"]
+WORLD = one_of_each(WORLDS | {"kind": KINDS, "service": [None] * 12 + FAIR + HOLDS + SERVICES["all"][::11]})
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -181,14 +205,17 @@ def run_machine(max_examples, shrink=True):
     run_state_machine_as_test(SchedulerMachine, settings=settings)
 
 
-def random_walk(seed, caches=None):
+def random_walk(seed, caches=None, service=None):
     """The same moves with even odds and no shrinking, which reaches rare states sooner."""
     rng = random.Random(seed)
 
     def pick(choices):
         return {name: rng.choice(values) for name, values in choices.items()}
 
-    driver = Driver(**pick(WORLDS), kind=rng.choice(CACHES[caches]) if caches else ORDINARY)
+    options = pick(WORLDS) | (pick({"kind": CACHES[caches]}) if caches else {})
+    if service:
+        options |= pick({"kind": KINDS, "service": SERVICES[service], "spare_tokens": [30, 9, 4]})
+    driver = Driver(**options)
     world = driver.world
     moves = {
         lambda: len(world.live) < 12 and driver.add(**pick(REQUESTS)): 30,

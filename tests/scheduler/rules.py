@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from tests.scheduler.holdings import held_in, kept, pauses_in, places_needed, window_position
+from tests.scheduler.pacing.rules import check_alignment, check_promise, has_event, sure_limit
 
 
 def key_and_tier(request, config):
@@ -47,11 +48,14 @@ def check_plans(world, plans, drafts):
     for rank, plan in enumerate(plans):
         check_items(world, rank, plan, drafts)
     step = Step(world, plans)
+    check_promise(step, plans)
+    check_alignment(step, plans)
     for rank in range(len(plans)):
         step.check_victims(rank)
         step.check_chunks(rank)
         step.check_admissions(rank)
-        step.check_first_waiting(rank)
+        if not has_event(plans, "held"):
+            step.check_first_waiting(rank)
     for rank in range(len(plans)):
         step.check_placement(rank)
 
@@ -68,6 +72,7 @@ def check_items(world, rank, plan, drafts):
     assert len(slots) == len(plan.scheduled) and slots <= set(range(config.max_num_seqs)), "S4: slots"
 
     explained = {(event.kind, event.request_id) for event in plan.events if event.reason}
+    explained = {(kind, name) for kind, name in explained if kind not in ("limited", "held")}
     decisions = {("preempted", name) for name in plan.preempted}
     holdings = {i.slot: held_in(config, world.live[i.request_id], i, plan) for i in plan.scheduled}
     assert {each.slot for each in plan.new_parts} <= slots, "S6: pages for nobody"
@@ -98,6 +103,8 @@ def check_items(world, rank, plan, drafts):
                 "S7: where it pauses"
             )
             decisions.add(("admitted" if entry.rank is None else "resumed", item.request_id))
+            if config.policy == "fair" and entry.rank is None:
+                decisions.add(("charged", item.request_id))
             if world.router.num_ranks > 1:
                 decisions.add(("placed", item.request_id))
         else:
@@ -136,6 +143,8 @@ class Step:
         self.cap = self.config.max_background_prefill_tokens or max(32, budget // 8)
         # A chunk that stops short gives up the tokens after its last page, to leave a snapshot.
         self.slack = (self.config.page_size - 1) * bool(self.config.num_states)
+        self.limit = sure_limit(self)
+        self.is_limited = [has_event([plan], "limited") for plan in plans]
 
     def check_victims(self, rank):
         rows, victims = self.rows[rank], self.victims[rank]
@@ -158,7 +167,7 @@ class Step:
     def check_chunks(self, rank):
         rows = self.rows[rank]
         prefills = [row for row in rows if row.entry not in self.decoders]
-        num_spare = self.config.max_num_batched_tokens - sum(row.num_tokens for row in rows)
+        num_spare = self.limit - sum(row.num_tokens for row in rows)
         still_decoding = [entry for entry in self.decoders if entry in self.rank_of]
         num_background = 0
         for index, row in enumerate(prefills):
@@ -181,7 +190,7 @@ class Step:
             entry, ahead = row.entry, rows[:index]
             for other in self._waiting_for(rank):
                 assert other.order > entry.order or self._may_await(other), "S5: it passed a waiting request"
-            for other in ahead:
+            for other in () if self.is_limited[rank] else ahead:  # the limit may fall after an admission
                 assert other.is_content or self._is_capped(other.entry, ahead), "S5: no tokens were left"
             running = [row.entry for row in rows if not row.admitted] + self.victims[rank]
             if all(other.order < entry.order for other in running):
@@ -194,7 +203,7 @@ class Step:
         entry = next(iter(self._waiting_for(rank)), None)
         if entry and entry not in self.preempted:
             tail = [row for row in self.rows[rank] if may_evict(entry, row.entry, rank)]
-            assert not self._surely_enters(entry, rank, tail), "S3: a request that could start still waits"
+            assert not self.surely_enters(entry, rank, tail), "S3: a request that could start still waits"
 
     def check_placement(self, rank):
         """D2, D4 and D5, against each rank that surely could have taken the request instead."""
@@ -212,8 +221,8 @@ class Step:
                     first = min(victim.order for victim in victims)
                     tail = [r for r in self.rows[other] if may_evict(entry, r.entry, other)]
                     tail = [r for r in tail if r.entry.order > first]
-                    assert not self._surely_enters(entry, other, tail), "D5: it evicted on the wrong rank"
-            elif other not in pins and self._surely_enters(entry, other, []):
+                    assert not self.surely_enters(entry, other, tail), "D5: it evicted on the wrong rank"
+            elif other not in pins and self.surely_enters(entry, other, []):
                 head = next(iter(self._waiting_for(rank)), None)
                 if head and head.pin == rank and row is admitted[-1]:
                     is_full = len(self.rows[rank]) == self.config.max_num_seqs
@@ -254,16 +263,15 @@ class Step:
             num_parts += len(needed - victim.held.keys())
         return num_parts <= config.num_parts and len(rows) + len(victims) <= config.max_num_seqs
 
+    def is_background(self, entry):
+        return any(other.tier < entry.tier for other in self.decoders)
+
     def _is_capped(self, entry, rows):
         """Whether `entry` is background work, and the background prefills in `rows` use up the cap."""
+        used = [r.num_tokens for r in rows if r.entry not in self.decoders and self.is_background(r.entry)]
+        return self.is_background(entry) and sum(used) + self.slack >= self.cap
 
-        def is_background(entry):
-            return any(other.tier < entry.tier for other in self.decoders)
-
-        used = [row.num_tokens for row in rows if row.entry not in self.decoders and is_background(row.entry)]
-        return is_background(entry) and sum(used) + self.slack >= self.cap
-
-    def _surely_enters(self, entry, rank, tail):
+    def surely_enters(self, entry, rank, tail):
         """Whether there is room and budget for `entry`, even with no cache hit, once `tail` is evicted."""
         config, rows = self.config, self.rows[rank]
         ahead = [row for row in rows if row.entry.order < entry.order]
@@ -276,7 +284,7 @@ class Step:
             len(staying) < config.max_num_seqs
             and num_parts <= config.num_parts
             and all(row.is_complete for row in ahead)
-            and sum(row.num_tokens for row in ahead) + num_later < config.max_num_batched_tokens
+            and sum(row.num_tokens for row in ahead) + num_later < self.limit
             and not self._is_capped(entry, ahead)
             and not self._may_await(entry)
         )

@@ -7,8 +7,10 @@ import dataclasses
 from collections import deque
 
 from pagejax.scheduler import Request, Router, ScheduledItem, SchedulerConfig
+from tests.scheduler.accounts import Accounts
 from tests.scheduler.device import VOCABULARY, Device, next_token, solo_output
 from tests.scheduler.holdings import held_in, pauses_in, window_position
+from tests.scheduler.pacing.rules import has_event
 from tests.scheduler.rules import check_plans, key_and_tier
 
 SMALL = {
@@ -47,9 +49,12 @@ class Entry:
 
 
 class World:
-    def __init__(self, num_ranks=1, **options):
+    def __init__(self, num_ranks=1, step_cost=None, **options):
         self.config = SchedulerConfig(**SMALL | options)
         self.router = Router(self.config, num_ranks)
+        self.router.step_cost = step_cost
+        self.accounts = Accounts(self.config) if self.config.policy == "fair" else None
+        self.num_held_steps = 0  # in a row
         self.device = Device(self.config)
         self.live = {}
         self.all = {}  # the latest entry under each id
@@ -63,7 +68,11 @@ class World:
         request = Request(request_id, list(prompt), max_tokens, **options)
         self.router.add(request)
         key, tier = key_and_tier(request, self.config)
+        if self.accounts:
+            key, charge = self.accounts.key(request)
         entry = Entry(request, (key, self.num_arrivals), tier, list(prompt))
+        if self.accounts:
+            self.accounts.arrived(entry, charge)
         self.live[request_id] = self.all[request_id] = entry
         self.num_arrivals += 1
         return entry
@@ -97,6 +106,11 @@ class World:
                 entry.item = None
         check_plans(self, plans, drafts)
         self.restarted = []
+        self.num_held_steps = self.num_held_steps + 1 if has_event(plans, "held") else 0
+        if self.accounts:
+            starts = {self.live[item.request_id]: item.start for plan in plans for item in plan.scheduled}
+            for entry in sorted((entry for entry in starts if entry.rank is None), key=lambda e: e.order):
+                self.accounts.started(entry, starts[entry])
         for plan in plans:
             for request_id in plan.preempted:
                 self.live[request_id].item = None
@@ -136,6 +150,7 @@ class World:
         """Runs until every request has ended, and returns the number of steps."""
         # The first request in the order advances in every step, bar a few when it takes the lead.
         limit = sum(len(e.tokens) + e.request.max_tokens + 3 for e in self.live.values()) + 3
+        limit += len(self.live) * self.config.max_prefill_hold_steps
         first = self.num_planned
         while self.live or self.in_flight:
             if self.live and len(self.in_flight) <= overlap:
@@ -207,4 +222,6 @@ class World:
 
     def _end(self, entry):
         entry.ended, entry.item = True, None
+        if self.accounts:
+            self.accounts.ended(entry)
         del self.live[entry.request.request_id]

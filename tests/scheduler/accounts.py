@@ -1,0 +1,67 @@
+"""Rule S9 restated: every key is worked out afresh from the whole history of its priority."""
+
+import collections
+
+
+class Accounts:
+    def __init__(self, config):
+        self.weights = config.tenant_weights or {}
+        self.histories = collections.defaultdict(list)  # by priority, since nothing of it was open
+        self.cached = {}  # at each entry's first admission
+
+    def key(self, request):
+        """The key of a request that arrives now, and what its tenant pays in advance."""
+        history = self.histories[request.priority]
+        finish = used = guessed = 0
+        starts, charges = {}, {}
+        for kind, entry, *numbers in history:
+            if entry.request.tenant != request.tenant:
+                continue
+            if kind == "arrived":
+                now, charges[entry] = numbers
+                finish = max(finish, now) + charges[entry] / self._weight(request)
+                starts[entry] = entry.order[0][1]
+            elif kind == "ended":
+                finish += (numbers[0] - charges[entry]) / self._weight(request)
+                del starts[entry]
+                if entry in self.cached:
+                    used, guessed = 0.9 * used + numbers[0], 0.9 * guessed + guess(entry.request)
+        charge = guess(request) * (max(used / guessed, 1 / 8) if guessed else 1)
+        return (request.priority, max(finish, now_in(history), *starts.values())), charge
+
+    def arrived(self, entry, charge):
+        history = self.histories[entry.tier]
+        history.append(("arrived", entry, now_in(history), charge))
+
+    def started(self, entry, num_cached):
+        self.cached[entry] = num_cached
+        self.histories[entry.tier].append(("started", entry))
+
+    def ended(self, entry):
+        reached = (
+            len(entry.request.prompt_token_ids) + len(entry.output) if entry.output else entry.num_scheduled
+        )
+        history = self.histories[entry.tier]
+        history.append(("ended", entry, max(reached - self.cached.get(entry, 0), 0)))
+        if all(other.ended for _, other, *_ in history):
+            history.clear()
+
+    def _weight(self, request):
+        return self.weights.get(request.tenant, 1)
+
+
+def guess(request):
+    return len(request.prompt_token_ids) + min(request.max_tokens, 1024)
+
+
+def now_in(history):
+    """The latest start, leaving out as many of the last admissions as half the requests under way."""
+    now, starts, under_way = 0, [], set()
+    for kind, entry, *_ in history:
+        if kind == "started":
+            starts.append(entry.order[0][1])
+            under_way.add(entry)
+            now = max([now, *starts[: len(starts) - len(under_way) // 2]])
+        elif kind == "ended":
+            under_way.discard(entry)
+    return now
