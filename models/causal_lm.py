@@ -1,24 +1,22 @@
 """The protocol between a model and the engine, and the dense forward that follows from it."""
 
-import functools
-from typing import Any, Literal, Self, overload
+from collections.abc import Mapping
+from typing import Any, Literal, Self, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx, traverse_util
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pagejax.models.config import ModelShape
 from pagejax.models.context import Attend as Attend
-from pagejax.models.context import DenseContext
 from pagejax.models.context import StepContext as StepContext
+from pagejax.models.dense import forward
+from pagejax.models.dense.rows import DenseOptions, checked_rows
 from pagejax.models.layer_cache import LayerCache, PagedKV
 from pagejax.models.sharding import MeshLayout
 
 Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves
-_FLOATS = ("float64", "float32", "bfloat16", "float16")
 
 
 class CausalLM(nnx.Module):
@@ -30,6 +28,11 @@ class CausalLM(nnx.Module):
 
     shape: ModelShape
     layout: MeshLayout = MeshLayout()
+
+    @property
+    def embeds_need_ids(self) -> bool:
+        """Whether it reads the token ids even beside `inputs_embeds`."""
+        return False
 
     def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         """[tokens, hidden] after the final norm, for a flat batch. Only `attend` may mix tokens."""
@@ -52,7 +55,7 @@ class CausalLM(nnx.Module):
 
     def with_params(self, params: Params) -> Self:
         """A module over these arrays or tracers. Copies none of them."""
-        graph, state = nnx.split(self)
+        graph, state, rest = nnx.split(self, nnx.Param, ...)
         given, wanted = flatten(params), {_name(path): (path, old) for path, old in nnx.to_flat_state(state)}
         check_shapes(
             {name: jnp.shape(value) for name, value in given.items()},
@@ -60,7 +63,7 @@ class CausalLM(nnx.Module):
             "The params tree",
         )
         values = {path: old.replace(given[name]) for name, (path, old) in wanted.items()}
-        return nnx.merge(graph, nnx.from_flat_state(values))
+        return nnx.merge(graph, nnx.from_flat_state(values), rest, copy=True)
 
     def with_layout(self, layout: MeshLayout) -> Self:
         module = nnx.clone(self)
@@ -74,83 +77,126 @@ class CausalLM(nnx.Module):
     @overload
     def __call__(
         self,
-        token_ids: ArrayLike,
+        token_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
         return_hidden_states: Literal[False] = False,
+        **options: Unpack[DenseOptions],
     ) -> jax.Array: ...
 
     @overload
     def __call__(
         self,
-        token_ids: ArrayLike,
+        token_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
         return_hidden_states: Literal[True],
+        **options: Unpack[DenseOptions],
     ) -> tuple[jax.Array, jax.Array]: ...
+
+    @overload
+    def __call__(
+        self,
+        token_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        return_hidden_states: Literal["all"],
+        **options: Unpack[DenseOptions],
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]: ...
 
     def __call__(
         self,
-        token_ids: ArrayLike,
+        token_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
-        return_hidden_states: bool = False,
-    ) -> jax.Array | tuple[jax.Array, jax.Array]:
+        return_hidden_states: bool | Literal["all"] = False,
+        **options: Unpack[DenseOptions],
+    ) -> Any:
         """The dense, differentiable forward: float32 logits [batch, length, vocab] of [batch, length] ids.
 
         It computes in the dtype of the weights, and follows their shardings on whatever mesh they have.
 
         Args:
           attention_mask: [batch, length], 0 for padding. Padding on the right needs no mask.
-          return_hidden_states: also return [batch, length, hidden], after the final norm.
+          return_hidden_states: also return [batch, length, hidden], after the final norm. With "all", a tuple
+            of each layer's input and then that, as in transformers.
+          **options: `segment_ids`, `positions`, `inputs_embeds`, `routed_experts`, `remat`.
         """
-        ids = jnp.asarray(token_ids)
-        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(f"token_ids must be integers of shape [batch, length], not {jax.typeof(ids)}.")
-        if ids.shape[1] > self.shape.max_model_len:
+        results: dict[bool | str, forward.Result] = {
+            False: forward.logits,
+            True: forward.logits_and_hidden,
+            "all": forward.logits_and_all_hidden,
+        }
+        if return_hidden_states not in results:
             raise ValueError(
-                f"{ids.shape[1]} tokens exceed this model's {self.shape.max_model_len} positions."
+                f"return_hidden_states must be False, True or 'all', not {return_hidden_states!r}."
             )
-        mask = None if attention_mask is None else jnp.asarray(attention_mask, bool)
-        if mask is not None and mask.shape != ids.shape:
-            raise ValueError(f"attention_mask has the shape {mask.shape}, but token_ids has {ids.shape}.")
-        if isinstance(token_ids, np.ndarray) and not isinstance(attention_mask, jax.Array):
-            live = token_ids if attention_mask is None else token_ids[np.asarray(attention_mask, bool)]
-            if (outside := live[(live < 0) | (live >= self.shape.vocab_size)]).size:
-                raise ValueError(
-                    f"Token id {outside[0]} is outside the vocabulary of {self.shape.vocab_size}."
-                )
-        graph, state = nnx.split(self.with_context(ids.shape[1]).with_layout(MeshLayout()))
-        # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
-        is_float32 = all(weight.dtype == jnp.float32 for weight in flatten(self.params).values())
-        precision = jax.default_matmul_precision.value or ("highest" if is_float32 else None)
-        with jax.default_matmul_precision(precision):
-            logits, hidden = _dense_forward(graph, state, ids, mask)
-        return (logits, hidden) if return_hidden_states else logits
+        return self._forward(token_ids, attention_mask, options, results[return_hidden_states])
 
+    @overload
+    def token_logprobs(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        temperature: ArrayLike = 1.0,
+        return_entropy: Literal[False] = False,
+        **options: Unpack[DenseOptions],
+    ) -> jax.Array: ...
 
-@functools.partial(jax.jit, static_argnums=0)
-def _dense_forward(
-    graph: nnx.GraphDef[CausalLM], state: Any, token_ids: jax.Array, mask: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    def forward(state: Any, ids: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        module = nnx.merge(graph, state)
-        mask = jnp.ones(ids.shape, bool) if mask is None else mask
-        positions = jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
-        floats = [leaf for leaf in jax.tree.leaves(state) if leaf.dtype.name in _FLOATS]
-        context = DenseContext(module.layer_caches, positions, mask, max(floats, key=jnp.size).dtype)
-        hidden = module.hidden_states(ids.ravel(), positions.ravel(), context)
-        return module.logits(hidden).reshape(*ids.shape, -1), hidden.reshape(*ids.shape, -1)
+    @overload
+    def token_logprobs(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        temperature: ArrayLike = 1.0,
+        return_entropy: Literal[True],
+        **options: Unpack[DenseOptions],
+    ) -> tuple[jax.Array, jax.Array]: ...
 
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((state, token_ids))]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return forward(state, token_ids, mask)
-    # Explicit axes, the default of `jax.make_mesh`, would ask every product for its output's sharding.
-    spec = PartitionSpec(*jax.typeof(token_ids).sharding.spec, None)
-    with jax.sharding.use_abstract_mesh(mesh):
-        logits, hidden = jax.sharding.auto_axes(forward, out_sharding=(spec, spec))(state, token_ids, mask)
-    return logits, hidden
+    def token_logprobs(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        temperature: ArrayLike = 1.0,
+        return_entropy: bool = False,
+        **options: Unpack[DenseOptions],
+    ) -> Any:
+        """float32 [batch, length - 1]: the logprob of each token but the first. Never holds all the logits.
+
+        It is 0 where that token or the one before is padding, and where a packed sequence starts.
+
+        Args:
+          temperature: divides the logits.
+          return_entropy: also return the entropy of each distribution, in the same shape.
+        """
+        if jnp.ndim(temperature) or (
+            not isinstance(temperature, jax.Array) and not 0 < float(temperature) < jnp.inf
+        ):  # type: ignore[arg-type]
+            raise ValueError(f"temperature must be one positive number, not {temperature}.")
+        result = forward.logprobs_and_entropy if return_entropy else forward.logprobs
+        return self._forward(token_ids, attention_mask, options, result, temperature)
+
+    def chosen_experts(
+        self, token_ids: ArrayLike, attention_mask: ArrayLike | None = None, **options: Unpack[DenseOptions]
+    ) -> jax.Array:
+        """int32 [batch, length, layers, per_token], as `routed_experts` takes it. -1 stands for none."""
+        return jnp.asarray(self._forward(token_ids, attention_mask, options, forward.experts))
+
+    def _forward(
+        self,
+        token_ids: ArrayLike | None,
+        attention_mask: ArrayLike | None,
+        options: DenseOptions,
+        result: forward.Result,
+        *arguments: Any,
+    ) -> Any:
+        rows = checked_rows(self.shape, token_ids, attention_mask, options)
+        if token_ids is None and (self.embeds_need_ids or result in forward.OF_NEXT_TOKENS):
+            raise ValueError("This needs token_ids beside inputs_embeds, to look up or to score the tokens.")
+        return forward.dense_forward(self, rows, bool(options.get("remat", True)), result, *arguments)
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -158,16 +204,22 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def variables(module: nnx.Module) -> dict[str, Any]:
-    """The module's variables by dotted name."""
-    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+    """The module's weights by dotted name."""
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param))}
 
 
 def weight_shapes(module: nnx.Module) -> dict[str, tuple[int, ...]]:
     return {name: variable.get_value().shape for name, variable in variables(module).items()}
 
 
-def flatten(params: Params) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in traverse_util.flatten_dict(params).items()}
+def flatten(params: Mapping[Any, Any] | nnx.Module) -> dict[str, Any]:
+    """The weights by dotted name, of a params tree, a module, or a module's `nnx.state`."""
+    tree = nnx.state(params) if isinstance(params, nnx.Module) else params
+    return {
+        _name(path): leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        for path, leaf in nnx.traversals.flatten_mapping(tree).items()
+        if isinstance(leaf, nnx.Param) or not isinstance(leaf, nnx.Variable)
+    }
 
 
 def unflatten(leaves: dict[str, Any]) -> Params:

@@ -1,4 +1,4 @@
-"""How a layer reaches other tokens: `attend` and `recur`, and their dense forms, for training."""
+"""How a layer reaches other tokens: `attend` and `recur`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,11 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
 
-from pagejax.models.layer_cache import LayerCache, PagedLatent, pages_read_by, state_of
-from pagejax.models.layers.dense import soft_capped
 from pagejax.models.sharding import Axes
 from pagejax.pallas_kernels.ragged import expand_counts
 from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE, RecurrentBatch
@@ -62,6 +58,19 @@ class Attend(Protocol):
         """
 
 
+@dataclasses.dataclass
+class Routes:
+    """The experts of a flat batch. -1 stands for none."""
+
+    given: jax.Array | None = None  # [tokens, layers, per_token], to take instead of the routers' choice
+    taken: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # [tokens, per_token] by layer
+
+    def stacked(self, num_layers: int) -> jax.Array:
+        """What was taken, in the form of `given`."""
+        none = jnp.full_like(next(iter(self.taken.values())), -1)
+        return jnp.stack([self.taken.get(layer, none) for layer in range(num_layers)], axis=1)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)  # hashable, as the function that it stands for is
 class StepContext:
     """The engine's `Attend`, with what else a layer may want to know of the step."""
@@ -69,6 +78,7 @@ class StepContext:
     attend: Callable[..., jax.Array]
     recur: Callable[..., jax.Array]
     is_live: jax.Array  # bool [tokens]; the rest pads the bucket
+    routes: Routes = dataclasses.field(default_factory=Routes)
 
     def __call__(
         self, layer: int, q: jax.Array, k: jax.Array | None, v: jax.Array | None, **options: Any
@@ -82,6 +92,8 @@ def token_by_token(step: Callable[..., tuple[tuple[jax.Array, ...], jax.Array]])
     def run(pools: Pools, batch: RecurrentBatch, site: Site, *inputs: jax.Array) -> tuple[jax.Array, Pools]:
         seqs, indices, num_live = expand_counts(batch.query_lens(), len(inputs[0]))
         reads = jnp.where(indices == 0, batch.read_slots[seqs], batch.write_slots[seqs])
+        if batch.offsets is not None:
+            reads = jnp.where(batch.offsets == 0, NEW_SEQUENCE, reads)
         writes = jnp.where(jnp.arange(len(seqs)) < num_live, batch.write_slots[seqs], len(pools[0]))
 
         def one_token(pools: Pools, token: tuple[jax.Array, ...]) -> tuple[Pools, jax.Array]:
@@ -93,6 +105,7 @@ def token_by_token(step: Callable[..., tuple[tuple[jax.Array, ...], jax.Array]])
         pools, out = jax.lax.scan(one_token, pools, (reads, writes, *inputs))
         return out, pools
 
+    run.restarts = True  # type: ignore[attr-defined]
     return run
 
 
@@ -100,73 +113,3 @@ def input_axes(inputs: Sequence[jax.Array], in_axes: Sequence[Axes] | None) -> t
     if in_axes is not None and len(in_axes) != len(inputs):
         raise ValueError(f"recur got {len(inputs)} inputs, but in_axes for {len(in_axes)}.")
     return (("tokens",),) * len(inputs) if in_axes is None else tuple(map(tuple, in_axes))
-
-
-class DenseContext:
-    """The `Attend` of a [batch, length] rectangle of tokens, whose rows are whole sequences."""
-
-    def __init__(
-        self, caches: Sequence[LayerCache], positions: jax.Array, mask: jax.Array, dtype: DTypeLike
-    ) -> None:
-        self._caches, self._mask, self._dtype = caches, mask, dtype
-        self._distance = positions[:, :, None] - positions[:, None, :]
-        self._causal = (self._distance >= 0) & mask[:, None, :]
-        self._written: dict[int, tuple[jax.Array, jax.Array]] = {}
-
-    def __call__(
-        self,
-        layer: int,
-        q: jax.Array,
-        k: jax.Array | None,
-        v: jax.Array | None,
-        *,
-        scale: float | None = None,
-        sliding_window: int | None = None,
-        soft_cap: float | None = None,
-        sinks: jax.Array | None = None,
-    ) -> jax.Array:
-        owner, cache = pages_read_by(self._caches, layer, k is not None, sliding_window)
-        if k is not None:
-            if (v is None) != isinstance(cache, PagedLatent):
-                raise ValueError(f"Layer {layer} must give None for v if and only if it keeps a PagedLatent.")
-            values = k[..., : cache.value_dim] if isinstance(cache, PagedLatent) else v
-            assert values is not None
-            self._written[layer] = k, values
-        k, v = (x.reshape(*self._mask.shape, *x.shape[1:]) for x in self._written[owner])
-        grouped = q.reshape(*k.shape[:3], -1, q.shape[-1])
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-        scores = soft_capped(scores * (q.shape[-1] ** -0.5 if scale is None else scale), soft_cap)
-        visible = self._causal if sliding_window is None else self._causal & (self._distance < sliding_window)
-        scores = jnp.where(visible[:, None, None], scores, np.finfo(np.float32).min)
-        if sinks is not None:
-            sink = jnp.broadcast_to(sinks.reshape(*scores.shape[1:3], 1, 1), (*scores.shape[:-1], 1))
-            scores = jnp.concatenate([scores, sink.astype(jnp.float32)], axis=-1)
-        weights = jax.nn.softmax(scores)[..., : k.shape[1]]
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(*q.shape[:2], -1)
-
-    def recur(
-        self,
-        layer: int,
-        fn: Recurrence,
-        *inputs: jax.Array,
-        in_axes: Sequence[Axes] | None = None,
-        out_axes: Axes = ("tokens",),
-    ) -> jax.Array:
-        num_rows, is_live = len(self._mask), self._mask.ravel()
-        pools = tuple(
-            jnp.zeros((num_rows, *array.shape), self._dtype if array.dtype is None else array.dtype)
-            for array in state_of(self._caches, layer).arrays
-        )
-        batch = RecurrentBatch(
-            query_starts=jnp.cumulative_sum(self._mask.sum(axis=1), dtype=jnp.int32, include_initial=True),
-            num_seqs=jnp.int32(num_rows),
-            read_slots=jnp.full(num_rows, NEW_SEQUENCE, jnp.int32),
-            write_slots=jnp.arange(num_rows, dtype=jnp.int32),
-        )
-        order = jnp.argsort(~is_live, stable=True)  # a ragged batch has its padding at the end
-        packed = [
-            x[order] if axes[:1] == ("tokens",) else x
-            for x, axes in zip(inputs, input_axes(inputs, in_axes), strict=True)
-        ]
-        out = fn(pools, batch, Site(), *packed)[0][jnp.argsort(order)]
-        return jnp.where(jnp.expand_dims(is_live, range(1, out.ndim)), out, 0)

@@ -4,10 +4,13 @@ from dataclasses import replace
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, ModelShape
+from pagejax.models.dense.context import run_layer
 from pagejax.models.layer_cache import LayerCache
 from pagejax.models.layers.block import Block
 from pagejax.models.layers.dense import Embedding, Norm, soft_capped
@@ -52,11 +55,25 @@ class Decoder(CausalLM):
         module.config, module.shape = config, replace(self.shape, max_model_len=config.max_model_len)
         return module
 
-    def hidden_states(self, token_ids: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+    @property
+    def embeds_need_ids(self) -> bool:
+        return self.layer_inputs is not None
+
+    def embed(self, token_ids: ArrayLike) -> jax.Array:
+        """[..., hidden] for ids of any shape: what `inputs_embeds` stands in for."""
+        ids, scale = jnp.asarray(token_ids), self.config.embedding_scale
+        x = self.embed_tokens(ids.ravel(), self.layout).reshape(*ids.shape, -1)
+        return x if scale is None else x * scale
+
+    def hidden_states(
+        self,
+        token_ids: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        inputs_embeds: jax.Array | None = None,
+    ) -> jax.Array:
         config, layout = self.config, self.layout
-        x = self.embed_tokens(token_ids, layout)
-        if config.embedding_scale is not None:
-            x *= config.embedding_scale
+        x = self.embed(token_ids) if inputs_embeds is None else inputs_embeds.astype(self.norm.weight.dtype)
         if self.embed_positions is not None:
             x += self.embed_positions(positions, layout)
         x = layout.constrain(x, "tokens", None)
@@ -67,7 +84,7 @@ class Decoder(CausalLM):
         rotations = {rope: rotation_at(positions, rope, layout.platform) if rope else None for rope in ropes}
         for index, (layer, options) in enumerate(zip(self.layers, config.layers, strict=True)):
             with jax.named_scope(f"layer_{index}"):
-                x = layer(attend, index, x, rotations[options.rope], own_inputs[index], layout)
+                x = run_layer(layer, attend, index, x, rotations[options.rope], own_inputs[index], layout)
         return self.norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """One layer of the decoder: a mixer of tokens and then an MLP, each added to the residual stream."""
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -8,9 +9,11 @@ from flax import nnx
 
 from pagejax.models.causal_lm import Attend, StepContext
 from pagejax.models.config import DecoderConfig, LayerConfig
+from pagejax.models.context import Routes
+from pagejax.models.dense.lifting import is_captured
 from pagejax.models.layers.attention import Attention, Mixer
 from pagejax.models.layers.dense import MLP, Norm, normed
-from pagejax.models.layers.moe import MixtureOfExperts
+from pagejax.models.layers.moe import MixtureOfExperts, Routing
 from pagejax.models.layers.rope import Rotation
 from pagejax.models.sharding import MeshLayout
 
@@ -39,17 +42,24 @@ class Block(nnx.Module):
         own_input: jax.Array | None,  # from `LayerEmbeddings`
         layout: MeshLayout,
     ) -> jax.Array:
-        mixed = self.self_attn.mix(context, index, _before_mixing(self, x, rotation, layout))
+        halves: Any = _before_mixing, _after_mixing
+        before, after = map(inspect.unwrap, halves) if is_captured(self) else halves
+        mixed = self.self_attn.mix(context, index, before(self, x, rotation, layout))
         is_live = context.is_live if isinstance(context, StepContext) else None
-        return _after_mixing(self, x, mixed, own_input, is_live, layout)
+        routes: Routes = getattr(context, "routes", Routes())
+        routing = Routing(is_live, None if routes.given is None else routes.given[:, index])
+        x, chosen = after(self, x, mixed, own_input, routing, layout)
+        if chosen is not None:
+            routes.taken[index] = chosen
+        return x
 
     def feed_forward(
-        self, x: jax.Array, own_input: jax.Array | None, is_live: jax.Array | None, layout: MeshLayout
-    ) -> jax.Array:
-        """The residual stream at the end of the layer."""
+        self, x: jax.Array, own_input: jax.Array | None, routing: Routing, layout: MeshLayout
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The residual stream at the end of the layer, and any experts that were chosen."""
         mlp, y = self.mlp, normed(self.mlp_norm, x)
-        y = mlp(y, layout, is_live) if isinstance(mlp, MixtureOfExperts) else mlp(y, layout)
-        return x + normed(self.mlp_output_norm, y)
+        y, chosen = mlp(y, layout, routing) if isinstance(mlp, MixtureOfExperts) else (mlp(y, layout), None)
+        return x + normed(self.mlp_output_norm, y), chosen
 
 
 # The two halves of a layer are jitted so that all like layers share one trace. XLA inlines them.
@@ -64,8 +74,8 @@ def _after_mixing(
     x: jax.Array,
     mixed: Any,
     own_input: jax.Array | None,
-    is_live: jax.Array | None,
+    routing: Routing,
     layout: MeshLayout,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array | None]:
     x += normed(block.attn_output_norm, block.self_attn.finish(mixed, layout))
-    return block.feed_forward(x, own_input, is_live, layout)
+    return block.feed_forward(x, own_input, routing, layout)

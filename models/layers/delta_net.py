@@ -106,6 +106,7 @@ class DeltaRecurrence:
     """All that sees other tokens, for the heads of one shard."""
 
     activation: str
+    restarts = True  # follows `batch.offsets`
 
     def __call__(
         self, pools: Pools, batch: RecurrentBatch, site: Site, *inputs: jax.Array

@@ -12,7 +12,7 @@ from pagejax.models.layer_cache import SharedKV
 from pagejax.models.layers.attention import Attention
 from pagejax.models.layers.block import Block
 from pagejax.models.layers.dense import ACTIVATIONS, Embedding, Linear, Norm, normed, param
-from pagejax.models.layers.moe import MixtureOfExperts
+from pagejax.models.layers.moe import MixtureOfExperts, Routing
 from pagejax.models.layers.rope import Rotation, rotate_queries
 from pagejax.models.layers.routers import Router
 from pagejax.models.sharding import MeshLayout
@@ -67,9 +67,11 @@ class ScaledRouter(Router):
         self.scale, self.per_expert_scale = param((config.hidden_size,)), param((experts.count,))
         self.eps = config.norm_eps
 
-    def __call__(self, x: jax.Array, layout: MeshLayout) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, x: jax.Array, layout: MeshLayout, given: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         scaled = _unit_rms(x, self.eps) * self.scale[...] * x.shape[-1] ** -0.5
-        chosen, shares = super().__call__(scaled.astype(x.dtype), layout)
+        chosen, shares = super().__call__(scaled.astype(x.dtype), layout, given)
         return chosen, shares * self.per_expert_scale[...][chosen]
 
 
@@ -108,14 +110,14 @@ class Gemma4Block(Block):
         self.layer_scalar, self.activation = param((1,)), config.activation
 
     def feed_forward(
-        self, x: jax.Array, own_input: jax.Array | None, is_live: jax.Array | None, layout: MeshLayout
-    ) -> jax.Array:
-        y = self.mlp(normed(self.mlp_norm, x), layout)
+        self, x: jax.Array, own_input: jax.Array | None, routing: Routing, layout: MeshLayout
+    ) -> tuple[jax.Array, jax.Array | None]:
+        y, chosen = self.mlp(normed(self.mlp_norm, x), layout), None
         if self.moe is not None:
-            routed = self.moe(self.moe_norm(x), layout, is_live, routed_by=x)
+            routed, chosen = self.moe(self.moe_norm(x), layout, routing, routed_by=x)
             y = self.dense_output_norm(y) + self.moe_output_norm(routed)
         x += normed(self.mlp_output_norm, y)
         if own_input is not None:
             gated = ACTIVATIONS[self.activation](self.own_input_gate(x, layout)) * own_input
             x += self.own_input_norm(self.own_input_proj(gated, layout))
-        return x * self.layer_scalar[...]
+        return x * self.layer_scalar[...], chosen

@@ -1,6 +1,7 @@
 """A mixture of experts that drops no token."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,16 @@ from pagejax.pallas_kernels.matmul.grouped import grouped_matmul
 _UP_AXES, _DOWN_AXES = ("experts", None, "expert_mlp"), ("experts", "expert_mlp", None)
 
 Multiply = Callable[[jax.Array, jax.Array], jax.Array]  # each row by its own expert's matrix
+
+
+class Routing(NamedTuple):
+    """What a step says of one layer's choice."""
+
+    is_live: jax.Array | None = None  # padding takes no expert: at batch 1 it would double what a step reads
+    given: jax.Array | None = None  # [tokens, per_token], to replay
+
+
+Routed = tuple[jax.Array, jax.Array]  # [tokens, hidden], and the experts that were chosen
 
 
 class ExpertWeights(nnx.Module):
@@ -56,50 +67,46 @@ class MixtureOfExperts(nnx.Module):
         self,
         x: jax.Array,  # [tokens, hidden]
         layout: MeshLayout,
-        is_live: jax.Array | None = None,
+        routing: Routing,
         routed_by: jax.Array | None = None,  # what the router sees, if not `x`
-    ) -> jax.Array:
-        """A token that is not live chooses no expert: at batch 1, padding would double what a step reads."""
-        is_live = jnp.ones(len(x), bool) if is_live is None else is_live
-        y = self._routed(x, routed_by, is_live, layout)
+    ) -> Routed:
+        y, chosen = self._routed(x, routed_by, routing, layout)
         if self.shared_experts is None:
-            return y
+            return y, chosen
         shared = self.shared_experts(x, layout)
         if self.shared_gate is not None:
             shared *= jax.nn.sigmoid(linear(x, self.shared_gate.weight[...], layout))
-        return y + shared
+        return y + shared, chosen
 
     def _routed(
-        self, x: jax.Array, routed_by: jax.Array | None, is_live: jax.Array, layout: MeshLayout
-    ) -> jax.Array:
+        self, x: jax.Array, routed_by: jax.Array | None, routing: Routing, layout: MeshLayout
+    ) -> Routed:
         expert_axes, count = layout.mesh_axes("experts"), self.count // layout.num_shards("experts")
 
         def on_shard(
             x: jax.Array,
             routed_by: jax.Array | None,
-            is_live: jax.Array,
+            routing: Routing,
             router: Router,
             experts: ExpertWeights,
-        ) -> jax.Array:
-            chosen, shares = router(x if routed_by is None else routed_by, layout)
-            chosen = jnp.where(is_live[:, None], chosen, -1)
+        ) -> Routed:
+            own, shares = router(x if routed_by is None else routed_by, layout, routing.given)
+            chosen = own if routing.is_live is None else jnp.where(routing.is_live[:, None], own, -1)
             if expert_axes:  # each device shows every rank's tokens to its own experts
                 x, chosen, shares = lax.all_gather((x, chosen, shares), "data", tiled=True)
                 chosen -= lax.axis_index(expert_axes) * count
             y = _mix(x, chosen, shares, experts, count, layout)
             if expert_axes:
                 y = lax.psum_scatter(y, "data", tiled=True)
-            return y if layout.mesh is None else jnp.asarray(lax.psum(y, "tensor"))
+            return y if layout.mesh is None else jnp.asarray(lax.psum(y, "tensor")), own
 
-        experts, specs = _split(self.experts, layout)
-        arguments = (x, routed_by, is_live, self.router, experts)
         if layout.mesh is None:
-            return on_shard(*arguments)
-        tokens = layout.spec("tokens", None)
-        in_specs = (tokens, tokens, layout.spec("tokens"), layout.spec(), specs)
+            return on_shard(x, routed_by, routing, self.router, self.experts)
+        (experts, specs), tokens = _split(self.experts, layout), layout.spec("tokens")
+        in_specs = (tokens, tokens, tokens, layout.spec(), specs)
         return jax.shard_map(
             on_shard, mesh=layout.mesh, in_specs=in_specs, out_specs=tokens, check_vma=False
-        )(*arguments)
+        )(x, routed_by, routing, self.router, experts)
 
 
 def _split(experts: ExpertWeights, layout: MeshLayout) -> list[ExpertWeights]:

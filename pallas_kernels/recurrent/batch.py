@@ -24,6 +24,8 @@ class RecurrentBatch(NamedTuple):
     num_seqs: jax.Array  # scalar
     read_slots: jax.Array  # [max_seqs]; NEW_SEQUENCE for zeros
     write_slots: jax.Array  # [max_seqs]
+    # [tokens], only in training. A new sequence then packs several, and starts from zeros again at each 0.
+    offsets: jax.Array | None = None
 
     def query_lens(self) -> jax.Array:
         """The number of new tokens of each sequence, 0 past the live ones: [max_seqs]."""

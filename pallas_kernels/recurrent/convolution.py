@@ -63,6 +63,7 @@ def _in_xla(
     lens, tokens, num_kept = runs.end - runs.start, jnp.arange(len(x)), len(weight) - 1
     kept = plans.read_states(pool, runs.read_slot).reshape(len(lens), num_kept, -1)
     owners, indices, num_live = expand_counts(lens, len(x))
+    indices = indices if batch.offsets is None else batch.offsets
 
     def before(tokens: jax.Array, owners: jax.Array, indices: jax.Array) -> list[jax.Array]:
         """The inputs that precede these tokens, which have `indices` in the runs `owners`."""

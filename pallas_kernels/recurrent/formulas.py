@@ -49,20 +49,31 @@ def one_token(state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array]:
     return (state * token.q).sum(axis=-1, keepdims=True), state
 
 
-def one_chunk(state: jax.Array, chunk: Tokens, is_own: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The outputs and the last state. All else is [tokens, n], and rows that are not `is_own` may be junk."""
+def one_chunk(
+    state: jax.Array, chunk: Tokens, is_own: jax.Array, restarts: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The outputs and the last state. All else is [tokens, n], and rows that are not `is_own` may be junk.
+
+    A token that `restarts` forgets all before it.
+    """
     q, k, v, log_decay, beta = (jnp.where(is_own, x.astype(jnp.float32), 0) for x in chunk)
     row, column = (lax.broadcasted_iota(jnp.int32, (len(q), len(q)), axis) for axis in (0, 1))
     so_far_by_column = jnp.where(row <= column, log_decay, 0).sum(axis=0, keepdims=True)
     so_far = jnp.where(row == column, so_far_by_column, 0).sum(axis=1, keepdims=True)
     between = jnp.exp(jnp.where(row >= column, so_far - so_far_by_column, -jnp.inf))
-
-    inverse = _inverse(beta * between * _product(k, k, 1, 1), row, column)
-    updates = _product(inverse, beta * (v - jnp.exp(so_far) * _product(k, state, 1, 1)))
-    out = jnp.exp(so_far) * _product(q, state, 1, 1) + _product(between * _product(q, k, 1, 1), updates)
+    # What is left of the first state at each token, and of each token's update at the end.
+    from_start, to_end = jnp.exp(so_far), jnp.exp(log_decay.sum() - so_far)
     # As a row, since a TPU kernel broadcasts along one axis at a time.
     kept = jnp.exp(jnp.broadcast_to(log_decay, k.shape).sum(axis=0, keepdims=True))
-    return out, kept * state + _product(jnp.exp(log_decay.sum() - so_far) * updates, k, 0, 0)
+    if restarts is not None:
+        runs = jnp.cumsum(restarts & is_own, axis=0)
+        between, kept = between * (runs == runs.T), kept * (runs[-1] == 0)
+        from_start, to_end = from_start * (runs == 0), to_end * (runs == runs[-1])
+
+    inverse = _inverse(beta * between * _product(k, k, 1, 1), row, column)
+    updates = _product(inverse, beta * (v - from_start * _product(k, state, 1, 1)))
+    out = from_start * _product(q, state, 1, 1) + _product(between * _product(q, k, 1, 1), updates)
+    return out, kept * state + _product(to_end * updates, k, 0, 0)
 
 
 def joins_blocks(row: jax.Array, column: jax.Array, size: int) -> jax.Array:

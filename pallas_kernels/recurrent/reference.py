@@ -41,7 +41,7 @@ def gated_delta_rule(
 
 def _tokens(pool: np.ndarray, batch: RecurrentBatch) -> Iterator[tuple[int, np.ndarray]]:
     """Each live token, with the row of `pool` that holds its sequence's state so far."""
-    starts, num_seqs, read_slots, write_slots = map(np.asarray, batch)
+    starts, num_seqs, read_slots, write_slots = map(np.asarray, batch[:4])
     for seq in range(num_seqs):
         for token in range(starts[seq], starts[seq + 1]):
             if token == starts[seq]:

@@ -50,10 +50,11 @@ def differentiable(tokens: Tokens, pool: jax.Array, batch: RecurrentBatch, size:
     num_tokens = len(tokens.q)
     size = min(size, num_tokens)
     chunks, _ = _chunks(batch, num_tokens, size, shortest=1)
-    inputs = _take(tokens, chunks.start[:, None] + jnp.arange(size))
+    places = chunks.start[:, None] + jnp.arange(size)
+    restarts = None if batch.offsets is None else batch.offsets.at[places].get(mode="clip")[..., None] == 0
     # The backward pass keeps only a state for each chunk.
     serve = jax.checkpoint(lambda pool, each: _advance(pool, *each)[::-1], prevent_cse=False)
-    pool, rows = lax.scan(serve, pool, (chunks, inputs))
+    pool, rows = lax.scan(serve, pool, (chunks, _take(tokens, places), restarts))
     owners, indices, _ = expand_counts(chunks.end - chunks.start, num_tokens)
     return rows.at[owners, indices].get(mode="clip"), pool
 
@@ -69,15 +70,15 @@ def _take(tokens: Tokens, places: jax.Array) -> Tokens:
     return Tokens(*(x.at[places].get(mode="clip") for x in tokens))
 
 
-def _advance(pool: jax.Array, chunk: plans.Runs, tokens: Tokens) -> _Carry:
+def _advance(pool: jax.Array, chunk: plans.Runs, tokens: Tokens, restarts: jax.Array | None = None) -> _Carry:
     """One chunk of all heads. Its tokens are the first of `tokens`."""
     size, key_heads, _ = tokens.k.shape
     state = plans.read_states(pool, chunk.read_slot)
     is_own = jnp.arange(size)[:, None] < chunk.end - chunk.start
     group = tokens.v.shape[1] // key_heads
     grouped = Tokens(*tokens[:2], *(x.reshape(size, key_heads, group, -1) for x in tokens[2:]))
-    of_group = jax.vmap(one_chunk, (0, (None, None, 1, 1, 1), None), (1, 0))
-    of_heads = jax.vmap(of_group, (0, 1, None), (1, 0))
-    rows, last = of_heads(state.reshape(key_heads, group, *state.shape[1:]), tuple(grouped), is_own)
+    of_group = jax.vmap(one_chunk, (0, (None, None, 1, 1, 1), None, None), (1, 0))
+    of_heads = jax.vmap(of_group, (0, 1, None, None), (1, 0))
+    rows, last = of_heads(state.reshape(key_heads, group, *state.shape[1:]), tuple(grouped), is_own, restarts)
     rows, last = rows.reshape(tokens.v.shape), last.reshape(state.shape)
     return rows.astype(tokens.v.dtype), plans.set_rows(pool, chunk.write_slot, last, chunk.is_live)
