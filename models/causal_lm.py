@@ -17,6 +17,8 @@ from pagejax.models.layer_cache import LayerCache, PagedKV
 from pagejax.models.sharding import MeshLayout
 
 Params = dict[str, Any]  # nested dictionaries with string keys, and arrays as leaves
+_NO_WEIGHTS = (nnx.RngState, nnx.Intermediate, nnx.Perturbation)
+_WEIGHTS = nnx.Not(_NO_WEIGHTS)
 
 
 class CausalLM(nnx.Module):
@@ -55,7 +57,7 @@ class CausalLM(nnx.Module):
 
     def with_params(self, params: Params) -> Self:
         """A module over these arrays or tracers. Copies none of them."""
-        graph, state, rest = nnx.split(self, nnx.Param, ...)
+        graph, state, rest = nnx.split(self, _WEIGHTS, ...)
         given, wanted = flatten(params), {_name(path): (path, old) for path, old in nnx.to_flat_state(state)}
         check_shapes(
             {name: jnp.shape(value) for name, value in given.items()},
@@ -63,7 +65,7 @@ class CausalLM(nnx.Module):
             "The params tree",
         )
         values = {path: old.replace(given[name]) for name, (path, old) in wanted.items()}
-        return nnx.merge(graph, nnx.from_flat_state(values), rest, copy=True)
+        return nnx.merge(graph, nnx.from_flat_state(values), _seeded(rest), copy=True)
 
     def with_layout(self, layout: MeshLayout) -> Self:
         module = nnx.clone(self)
@@ -199,13 +201,25 @@ class CausalLM(nnx.Module):
         return forward.dense_forward(self, rows, bool(options.get("remat", True)), result, *arguments)
 
 
+def _seeded(state: Any) -> Any:
+    """A module that was only described has shapes for its random streams. Each gets a key of its own."""
+    leaves, structure = jax.tree.flatten(state)
+    for number, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            leaves[number] = (
+                jax.random.split(jax.random.key(number), leaf.shape) if is_key else jnp.zeros_like(leaf)
+            )
+    return structure.unflatten(leaves)
+
+
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
 def variables(module: nnx.Module) -> dict[str, Any]:
     """The module's weights by dotted name."""
-    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module, _WEIGHTS))}
 
 
 def weight_shapes(module: nnx.Module) -> dict[str, tuple[int, ...]]:
@@ -218,7 +232,7 @@ def flatten(params: Mapping[Any, Any] | nnx.Module) -> dict[str, Any]:
     return {
         _name(path): leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
         for path, leaf in nnx.traversals.flatten_mapping(tree).items()
-        if isinstance(leaf, nnx.Param) or not isinstance(leaf, nnx.Variable)
+        if not isinstance(leaf, _NO_WEIGHTS)
     }
 
 

@@ -41,6 +41,7 @@ class StepForm:
     def __init__(self, model: BoundModel, fuse: bool = False) -> None:
         public = flatten(model.abstract_params)
         self._module = model.module(model.abstract_params)
+        self._module.eval()  # of this copy
         if fuse:
             self._module = _fused_module(self._module, public)
         # For each weight of the step, the params that it is made of.

@@ -80,10 +80,10 @@ class DeltaNet(Mixer):
 
     def prepare(self, x: jax.Array, rotation: Rotation | None, layout: MeshLayout) -> Any:
         if self.is_fused:  # Q, K and V stay where they are, since a kernel's operand cannot be a slice
-            qkv, (b, a) = [self.qkvz_proj(x, layout)], self.ba_proj.parts(x, layout)
+            qkv, (b, a) = [self.qkvz_proj(x, layout=layout)], self.ba_proj.parts(x, layout)
             z = self.qkvz_proj.split(qkv[0], layout)[-1]
         else:
-            *qkv, z, b, a = (getattr(self, f"{name}_proj")(x, layout) for name in "qkvzba")
+            *qkv, z, b, a = (getattr(self, f"{name}_proj")(x, layout=layout) for name in "qkvzba")
         rate = jnp.exp(self.A_log[...].astype(jnp.float32))
         log_decay = -rate * jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias[...])
         return (log_decay, jax.nn.sigmoid(b.astype(jnp.float32)), *qkv), z
@@ -98,7 +98,7 @@ class DeltaNet(Mixer):
     def finish(self, mixed: Any, layout: MeshLayout) -> jax.Array:
         read, z = mixed
         gated = self.norm(read).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
-        return self.o_proj(layout.constrain(gated.astype(z.dtype), "tokens", "heads"), layout)
+        return self.o_proj(layout.constrain(gated.astype(z.dtype), "tokens", "heads"), layout=layout)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -88,7 +88,7 @@ class LayerEmbeddings(nnx.Module):
         """[tokens, own_width] for each layer."""
         by_layer = (len(x), -1, self.own_width)
         looked_up = self.table(token_ids, layout).reshape(by_layer) * self.own_width**0.5
-        projected = self.norm(self.projection(x, layout).reshape(by_layer) * x.shape[-1] ** -0.5)
+        projected = self.norm(self.projection(x, layout=layout).reshape(by_layer) * x.shape[-1] ** -0.5)
         return jnp.unstack((looked_up + projected) * 2**-0.5, axis=1)
 
 
@@ -118,6 +118,6 @@ class Gemma4Block(Block):
             y = self.dense_output_norm(y) + self.moe_output_norm(routed)
         x += normed(self.mlp_output_norm, y)
         if own_input is not None:
-            gated = ACTIVATIONS[self.activation](self.own_input_gate(x, layout)) * own_input
-            x += self.own_input_norm(self.own_input_proj(gated, layout))
+            gated = ACTIVATIONS[self.activation](self.own_input_gate(x, layout=layout)) * own_input
+            x += self.own_input_norm(self.own_input_proj(gated, layout=layout))
         return x * self.layer_scalar[...], chosen
