@@ -70,10 +70,8 @@ def _multiplies_integers(weight: QuantizedWeight) -> bool:
 
 def _input_scales(x: jax.Array, weight: QuantizedWeight, group_sizes: jax.Array | None) -> jax.Array:
     """[rows, 1]. That of a row with a NaN or an infinity is one too, since int8 cannot say so."""
-    largest = abs(x).max(axis=1, keepdims=True)
-    if weight.input_scale is None:
-        return largest / 127
-    static = weight.input_scale
-    if group_sizes is not None:
-        static = jnp.repeat(static, group_sizes, total_repeat_length=len(x))[:, None]
-    return jnp.where(jnp.isfinite(largest), static, jnp.nan)
+    if (scales := weight.input_scale) is None:
+        scales = abs(x).max(axis=1, keepdims=True) / 127  # which on a CPU may pass over a NaN
+    elif group_sizes is not None:
+        scales = jnp.repeat(scales, group_sizes, total_repeat_length=len(x))[:, None]
+    return jnp.where(jnp.isfinite(x).all(axis=1, keepdims=True), scales, jnp.nan)

@@ -110,6 +110,8 @@ def _fit(groups: jax.Array, form: QuantizedWeight) -> tuple[jax.Array, jax.Array
     """The scales as they are stored, and the zero points."""
     least, most = _RANGE[form.kind]
     low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
+    # A CPU's maximum of many may pass over a NaN, which would hide that a trainer has diverged.
+    high = jnp.where(jnp.isnan(groups).any(axis=-1), jnp.nan, high)
     low, high = low.astype(jnp.float32), high.astype(jnp.float32)
     if form.zero_points is not None:
         scales = ((high - low) / (most - least)).astype(form.scales.dtype)
@@ -119,7 +121,7 @@ def _fit(groups: jax.Array, form: QuantizedWeight) -> tuple[jax.Array, jax.Array
         exponents = jnp.ceil(jnp.log2(jnp.maximum(largest / most, 2.0**-126))).astype(jnp.int32)
         return jnp.ldexp(1.0, exponents).astype(form.scales.dtype), None
     if form.kind == "int4":
-        return _best_scales(groups, jnp.where(high > -low, high, low), form), None
+        return _best_scales(groups, jnp.where(high <= -low, low, high), form), None
     if form.kind == "fp8" and form.group_shape[0] == 1:  # in a larger group, all scales are as good
         return _best_scales(groups, largest, form), None
     return (largest / most).astype(form.scales.dtype), None

@@ -33,9 +33,10 @@ def test_the_error_is_below_that_of_plain_rounding(scheme, share):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_rows_of_any_size_and_values_that_are_no_numbers(scheme):
     sizes = np.float32([0, 2.0**-80, 2.0**80, *[1] * 13])[:, None]
-    weight = WEIGHT * sizes
+    wide = np.tile(WEIGHT, 6)  # enough for XLA to hand the maximum to a library
+    weight = wide * sizes
     weight[3, 5], weight[4, 5] = np.nan, np.inf
-    found, expected = np.asarray(round_trip(weight, scheme)), round_trip(WEIGHT, scheme) * sizes
+    found, expected = np.asarray(round_trip(weight, scheme)), round_trip(wide, scheme) * sizes
     assert not np.isfinite(found[3:5, 5]).any()  # a trainer that diverged must show
     np.testing.assert_array_equal(np.delete(found, [3, 4], 0), np.delete(expected, [3, 4], 0))
 
