@@ -65,7 +65,11 @@ struct PairProducts {
   static Bits Multiply(Floats, Floats) { __builtin_trap(); }
 #endif
   static INLINE Floats Add(Floats sums, Floats weights, Floats input) {
+#if defined(__AVX512VNNI__)
+    return (Floats)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)input);
+#else
     return (Floats)((Bits)sums + Multiply(weights, input));
+#endif
   }
 };
 

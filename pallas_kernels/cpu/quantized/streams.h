@@ -51,7 +51,7 @@ class Streams {
   using Reader = std::conditional_t<kInPairs, PlainReader<Format>, typename Format::Reader>;
   static constexpr int kMaxTokens = 4, kPerWord = Format::kPerWord;
   static constexpr int kBands = 4, kRowsPerBand = kTaskRows / kBands;
-  static constexpr int kBytesAhead = 512;
+  static constexpr int kBytesAhead = 1024;
   static constexpr bool kHasOffsets = Reader::Offset(0) != 0;
 
   enum Scaling { kByRow, kByGroup, kWithZeroPoints };

@@ -33,7 +33,8 @@ template <typename T>
 void Convert(const void* array, int64_t size, int64_t first, int64_t end, float* to) {
   const T* from = static_cast<const T*>(array);
   for (int64_t i = first; i < end; i += kLanes, to += kLanes) {
-    Prefetch(reinterpret_cast<uintptr_t>(from + end + (i - first)));  // for the next task
+    // For the next task, whose last vector reaches into a further line.
+    Prefetch(reinterpret_cast<uintptr_t>(from + end + (i - first)) + 2 * kCacheLine);
     Store(to, LoadBefore(from + i, from + size));
   }
 }
