@@ -78,12 +78,14 @@ class Blueprint:
 
 
 def should_fuse(options: EngineOptions, platform: str, model: BoundModel) -> bool:
-    """Fusing saves a GPU launches, but copies weights that the engine could have shared with a trainer."""
+    """Fusing saves launches, but copies weights that the engine could have shared with a trainer.
+
+    Launches count on a GPU, and on a CPU once the weights are quantised, which a trainer's never are.
+    """
     if options.fuse_weights is not None:
         return options.fuse_weights
-    return (
-        platform == "gpu" and not options.may_share_weights and can_fuse(model.module(model.abstract_params))
-    )
+    pays = {"gpu": not options.may_share_weights, "cpu": bool(quantized_in(model.abstract_params))}
+    return pays.get(platform, False) and can_fuse(model.module(model.abstract_params))
 
 
 def draw_up(

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 
+from pagejax.models.quantization import quantized_in
 from pagejax.pallas_kernels.cpu import build as cpu_build
 from pagejax.pallas_kernels.selfcheck import KernelMismatchError, check_backend
 from pagejax.runtime.device.setup.blueprint import Blueprint
@@ -33,8 +34,9 @@ def check_devices(blueprint: Blueprint) -> None:
         _logger.warning("%s", warning)
     if blueprint.target.platform != "cpu":
         check_kernel(blueprint)
-    else:
-        cpu_build.is_enabled()  # so that a wrong setting or a missing compiler shows before the first request
+    # So that a wrong setting or a missing compiler shows before the first request.
+    elif cpu_build.is_enabled() and quantized_in(blueprint.model.abstract_params):
+        cpu_build.is_enabled(cpu_build.QUANTIZED)
 
 
 def check_kernel(blueprint: Blueprint) -> None:

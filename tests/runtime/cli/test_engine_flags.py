@@ -31,9 +31,13 @@ def fuses(platform, options):
         ("cpu", [], False),
         ("tpu", [], False),
         ("cpu", ["--fuse_weights"], True),
+        ("cpu", ["--quantization=int8"], True),
+        ("cpu", ["--quantization=int8", "--no-fuse-weights"], False),
     ],
 )
-def test_a_family_is_fused_on_a_gpu_unless_the_user_says_otherwise(folder, platform, arguments, expected):
+def test_a_family_is_fused_where_it_pays_unless_the_user_says_otherwise(
+    folder, platform, arguments, expected
+):
     assert fuses(platform, binary_options(folder, *arguments)) is expected
 
 

@@ -38,7 +38,7 @@ def rounded(folder):
 
 @pytest.fixture(scope="module")
 def _own(folder):
-    return small_llm(folder, quantization="int8", **SMALL)
+    return small_llm(folder, quantization="int8", fuse_weights=False, **SMALL)
 
 
 @pytest.fixture
