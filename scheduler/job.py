@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import operator
 from array import array
-from collections.abc import Sequence
 from typing import Any, Self
 
 from pagejax.scheduler.cache.spans import Span
@@ -14,6 +13,16 @@ from pagejax.scheduler.request import Request
 Order = tuple[Any, int]  # the policy's key, then the arrival counter
 by_order = operator.attrgetter("order")
 _NO_STOPS: frozenset[int] = frozenset()  # shared, because each empty set costs 216 bytes
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Clock:
+    """A count of steps. Every request that follows it gains a token when it ticks."""
+
+    now: int = 0
+
+
+STOPPED = Clock()
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -40,19 +49,19 @@ class Job:
     stop_token_ids: frozenset[int]
     salt: str | None
     skips_cache: bool
-    tokens: "array[int]"  # the prompt and every committed token
-    num_tokens: int  # also counts tokens in flight, whose values are not known yet
+    tokens: "array[int]"  # the prompt and the committed tokens, bar those that `Decodes` has in its log
     max_len: int
     page_keys: list[bytes] = dataclasses.field(default_factory=list)
     ended: bool = False
+    clock: Clock = STOPPED  # its rank's, while it is among the `Decodes`
+    _num_tokens: int  # this and the next are counted from the clock
+    _num_scheduled: int = 0
 
     # The rest describes the latest admission. It outlives a preemption, for the step still in flight.
     rank: int | None = None
     slot: int | None = None  # None unless running
     tables: list[Table] = dataclasses.field(default_factory=list)
-    planned_pages: Sequence[int] = ()  # the first table's, for plans
     num_covered: int = 0  # its pages need no look while it has no more tokens than this
-    num_scheduled: int = 0  # tokens that are cached or part of some plan
     num_settled_pages: int = 0  # leading pages that came from the prefix cache or were offered to it
     num_owned_parts: int = 0  # of the pages that no request ahead in the order holds too
     state: int | None = None  # the row of recurrent state that its latest step writes
@@ -60,6 +69,7 @@ class Job:
     pauses: tuple[int, ...] = ()  # positions at which its prefill leaves a snapshot
     publishes: bool = False
     is_decoding: bool = False
+    decodes_since: int = 0  # its first step among the `Decodes`
     is_new: bool = False  # admitted, and in no plan yet
 
     @classmethod
@@ -76,9 +86,30 @@ class Job:
             salt=request.cache_salt,
             skips_cache=request.skip_reading_prefix_cache,
             tokens=array("i", request.prompt_token_ids),
-            num_tokens=num_prompt,
+            _num_tokens=num_prompt,
             max_len=num_prompt + int(request.max_tokens),
         )
+
+    @property
+    def num_tokens(self) -> int:
+        """Also counts tokens in flight, whose values are not known yet."""
+        return self._num_tokens + self.clock.now
+
+    @num_tokens.setter
+    def num_tokens(self, count: int) -> None:
+        self._num_tokens = count - self.clock.now
+
+    @property
+    def num_scheduled(self) -> int:
+        """Tokens that are cached or part of some plan."""
+        return self._num_scheduled + self.clock.now
+
+    @num_scheduled.setter
+    def num_scheduled(self, count: int) -> None:
+        self._num_scheduled = count - self.clock.now
+
+    def follow(self, clock: Clock) -> None:
+        self.clock, self.num_tokens, self.num_scheduled = clock, self.num_tokens, self.num_scheduled
 
     def next_chunk_end(self) -> int:
         """How far its prefill may go in one step."""

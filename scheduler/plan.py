@@ -1,8 +1,13 @@
 """The immutable values that the scheduler hands out."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+import functools
+import operator
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, overload
+
+from pagejax.scheduler.cache.page_ids import PageIds
 
 NO_PAGE = -1
 """In the place of a page that was behind its window when the request entered."""
@@ -29,6 +34,88 @@ class ScheduledItem(NamedTuple):
     num_samples: int
     slot: int
     admitted: bool
+
+
+class Decode(NamedTuple):
+    """What stays the same from step to step while a request decodes."""
+
+    request_id: str
+    order: Any
+    pages: list[int]  # only grows, and may be ahead of this step
+    min_pages: int  # rejected drafts leave pages beyond its tokens
+
+
+class DecodeBatch(NamedTuple):
+    """The requests that compute one token in a step and sample the next, as arrays that steps share.
+
+    The request in `slot` computes its token `time + offsets[slot]`.
+    """
+
+    by_slot: Mapping[int, Decode] = {}
+    slots: "array[int]" = array("q")
+    offsets: "array[int]" = array("q")
+    time: int = 0
+    page_size: int = 1
+    num_context_tokens: int = 0  # of all together, with the tokens of this step
+
+    def items(self) -> Iterator[tuple[Any, ScheduledItem]]:
+        """Each as an item, behind its place in the order."""
+        by_slot, _, offsets, time, page_size, _ = self
+        new = tuple.__new__  # twice as fast as calling the class
+        for slot, (request_id, order, pages, min_pages) in by_slot.items():
+            start = time + offsets[slot]
+            own = PageIds(pages, max(min_pages, start // page_size + 1))
+            yield order, new(ScheduledItem, (request_id, start, 1, own, 1, slot, False))
+
+
+class ScheduledItems(Sequence[ScheduledItem]):
+    """A plan's items in the policy's order. It reads and compares like a tuple, which it builds on first use.
+
+    A caller that minds the cost of an item for each request reads the two halves instead.
+
+    Attributes:
+      decodes: The plain decodes.
+      chunks: The items of all other requests, in order: prefills, and decodes that verify drafts.
+    """
+
+    def __init__(self, decodes: DecodeBatch, chunks: Mapping[Any, ScheduledItem]) -> None:
+        """`chunks` maps places in the order to items."""
+        self.decodes, self.chunks, self._chunks = decodes, tuple(chunks.values()), chunks
+
+    @functools.cached_property
+    def _items(self) -> tuple[ScheduledItem, ...]:
+        pairs = sorted([*self.decodes.items(), *self._chunks.items()], key=operator.itemgetter(0))
+        return tuple(map(operator.itemgetter(1), pairs))
+
+    def __len__(self) -> int:
+        return len(self.decodes.slots) + len(self.chunks)
+
+    @overload
+    def __getitem__(self, index: int) -> ScheduledItem: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> tuple[ScheduledItem, ...]: ...
+
+    def __getitem__(self, index: int | slice) -> ScheduledItem | tuple[ScheduledItem, ...]:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[ScheduledItem]:
+        return iter(self._items)
+
+    def __add__(self, other: Sequence[ScheduledItem]) -> tuple[ScheduledItem, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: Sequence[ScheduledItem]) -> tuple[ScheduledItem, ...]:
+        return (*other, *self)
+
+    def __eq__(self, other: object) -> bool:
+        return self._items == tuple(other) if isinstance(other, ScheduledItems | tuple) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
 EventKind = Literal["placed", "admitted", "resumed", "preempted", "charged", "limited", "held"]
@@ -74,7 +161,7 @@ class StepPlan(NamedTuple):
       state_moves: The requests that change their row of recurrent state.
     """
 
-    scheduled: tuple[ScheduledItem, ...] = ()
+    scheduled: ScheduledItems = ScheduledItems(DecodeBatch(), {})
     preempted: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
     page_saves: tuple[tuple[int, int], ...] = ()

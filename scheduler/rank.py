@@ -2,18 +2,29 @@
 
 import bisect
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.cache.host_tier import HostTier
+from pagejax.scheduler.cache.page_ids import PageIds
 from pagejax.scheduler.cache.pages import PagePool
 from pagejax.scheduler.cache.prefix import Prefix, find_prefix, num_needed, pauses_of
 from pagejax.scheduler.cache.states import StatePool
 from pagejax.scheduler.config import SchedulerConfig
+from pagejax.scheduler.decodes import Decodes
+from pagejax.scheduler.drafts import grant_drafts
 from pagejax.scheduler.job import Job, by_order
-from pagejax.scheduler.plan import Event, EventKind, RankStats, ScheduledItem, StepPlan
+from pagejax.scheduler.plan import Event, EventKind, RankStats, ScheduledItem, ScheduledItems, StepPlan
 from pagejax.scheduler.reasons import admission_reason, room
+
+_num_owned_parts = operator.attrgetter("num_owned_parts")
+
+Due = dict[Job, ScheduledItem | None]
+"""The only requests that a step gives work for, in order: those with a chunk, and the plain decodes (None)
+that fill a page or end with it.
+"""
 
 
 class Offer(NamedTuple):
@@ -36,11 +47,12 @@ class Rank:
         self.states = StatePool(config) if config.num_states else None
         self.headroom = config.headroom_pages * len(config.windows)  # in parts
         self.running: list[Job] = []  # in order
+        self.decodes = Decodes(config)
+        self.due: Due = {}  # of the latest plan
         self.victims: list[Job] = []  # to be listed in the plan that is being made
         self.num_context_tokens = 0  # of the running requests; valid while a plan is being made
         self.token_limit = config.max_num_batched_tokens  # of the plan that is being made (S10)
         self.prefills: list[Job] = []  # the running requests that do not decode yet, in order
-        self._finishing: list[Job] = []  # their last step is planned
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._events: list[tuple[Job, Event]] = []
         # Who last lacked pages, and which page it missed first. Until that page appears, or a request comes,
@@ -51,7 +63,7 @@ class Rank:
         """Moves the windows on, and finds every running request the pages for its next step (S2)."""
         self._retire()
         pool = self.pool
-        growing = [job for job in self.running if job.num_tokens > job.num_covered]
+        growing = [job for job in self.due if job.slot is not None and job.num_tokens > job.num_covered]
         for job in growing if any(self.config.windows) else ():
             num_freed = pool.slide(job)
             if self._refused and num_freed > pool.num_missing(job, job.num_tokens):
@@ -62,11 +74,11 @@ class Rank:
                 self._make_room_for(job)
             if job.slot is not None:
                 pool.extend(job, job.num_tokens)
-        self.num_context_tokens = sum([job.num_tokens for job in self.running])
+        self.num_context_tokens = self.decodes.num_tokens + sum([job.num_tokens for job in self.prefills])
 
     def decoding_tier(self) -> Any:
         """The most urgent tier that decodes here, or None."""
-        return min([job.tier for job in self.running if job.is_decoding], default=None)
+        return self.decodes.tiers[0] if self.decodes.tiers else None
 
     def budget_for(self, job: Job, decoding_tier: Any) -> TokenBudget:
         """What the prefills ahead of `job` leave of the step's tokens."""
@@ -135,33 +147,30 @@ class Rank:
         """Adds an event to the plan that is being made."""
         self._events.append((job, Event(kind, job.request_id, reason)))
 
-    def finish_plan(self, decoding_tier: Any) -> StepPlan:
-        """Hands out the tokens, now that it is settled who runs (S4). Items follow `running`."""
+    def finish_plan(self, decoding_tier: Any, num_drafts: Mapping[str, int] | None) -> StepPlan:
+        """Hands out the tokens, now that it is settled who runs (S4)."""
         budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
-        items = []
-        new = tuple.__new__  # twice as fast as calling the class
-        for job in self.running:
-            if job.is_decoding:
-                start, pages = job.num_scheduled, job.planned_pages
-                items.append(new(ScheduledItem, (job.request_id, start, 1, pages, 1, job.slot, False)))
-                job.num_scheduled = start + 1
-                job.num_tokens = start + 2
-                if start + 2 == job.max_len:
-                    self._finishing.append(job)
-            else:
-                items.append(self._next_chunk(job, budget))
+        chunks = {job: self._next_chunk(job, budget) for job in self.prefills}
+        if num_drafts:
+            self._add_drafts(chunks, num_drafts)
+        decodes, due = self.decodes.advance()
+        self.due = {job: chunks.get(job) for job in sorted([*due, *chunks], key=by_order)}
+        for job, item in chunks.items():
+            if item.num_samples == 1 and job.num_tokens < job.max_len:
+                self.decodes.add(job)
+        items = ScheduledItems(decodes, {job.order: item for job, item in self.due.items() if item})
         if not self.prefills and not self._events:
-            return StepPlan(tuple(items))
+            return StepPlan(items)
         # A request that `preempt_all` hit may have ended since, and its id may be in use again.
         preempted = tuple(job.request_id for job in self.victims if not job.ended)
         events = tuple(event for job, event in self._events if not job.ended)
         self.prefills = [job for job in self.prefills if not job.is_decoding]
         self.victims, self._events = [], []
-        return StepPlan(tuple(items), preempted, events)
+        return StepPlan(items, preempted, events)
 
     def attach_caches(self, plan: StepPlan) -> StepPlan:
         """Completes a plan with what `windows` and `num_states` add to it."""
-        moves = self.states.plan(self.running) if self.states else ()
+        moves = self.states.plan(list(self.due)) if self.states else ()
         return plan._replace(new_parts=self.pool.new_parts(), state_moves=moves)
 
     def publish(self, job: Job, num_computed: int) -> None:
@@ -197,6 +206,7 @@ class Rank:
         del self.running[bisect.bisect_left(self.running, job.order, key=by_order)]
         if not job.is_decoding:
             self.prefills.remove(job)
+        self.decodes.discard(job)
         self._free_slots.append(job.slot)
         job.slot = None
         self.pool.release(job)
@@ -206,15 +216,16 @@ class Rank:
         self._refused = None
 
     def stats(self) -> RankStats:
-        per_page, num_held = len(self.config.windows), sum([job.num_owned_parts for job in self.running])
+        per_page, num_held = len(self.config.windows), sum(map(_num_owned_parts, self.running))
         num_used = num_held + self.pool.num_available - len(self.pool.free)
         held, used = -(-num_held // per_page), -(-num_used // per_page)
         return RankStats(len(self.running), len(self.pool.free) // per_page, used - held, held)
 
     def _retire(self) -> None:
         """Steps run in order, so a request whose last step is in flight needs its room no longer (S4)."""
-        while self._finishing:
-            self.release(self._finishing.pop())
+        for job in reversed(self.due):
+            if job.is_decoding and job.num_tokens == job.max_len:
+                self.release(job)
 
     def _make_room_for(self, job: Job) -> None:
         num_parts = self.pool.num_missing(job, job.num_tokens) - self.pool.num_available
@@ -261,8 +272,26 @@ class Rank:
             job.num_tokens += num_samples
             job.is_decoding = True
             job.skips_cache = False  # its prompt has been computed once
-            if job.num_tokens == job.max_len:
-                self._finishing.append(job)
-        return ScheduledItem(
-            job.request_id, start, num_tokens, job.planned_pages, num_samples, job.slot, is_new
-        )
+        return ScheduledItem(job.request_id, start, num_tokens, _pages(job), num_samples, job.slot, is_new)
+
+    def _add_drafts(self, chunks: dict[Job, ScheduledItem], num_drafts: Mapping[str, int]) -> None:
+        """In order. Nobody knows how far such a request gets, so it leaves `decodes` until the commit."""
+        num_used = len(self.decodes) + sum([item.num_tokens for item in chunks.values()])
+        num_spare = self.token_limit - num_used
+        for job in [job for job in self.running if job.request_id in num_drafts]:
+            item = chunks.get(job)
+            if item and (item.admitted or item.num_tokens != 1 or not item.num_samples):
+                continue
+            start = item.start if item else job.num_scheduled
+            if granted := grant_drafts(job, start, min(num_drafts[job.request_id], num_spare), self.pool):
+                assert job.slot is not None
+                self.decodes.discard(job)
+                job.num_scheduled, job.num_tokens = start + 1, start + 2
+                count = 1 + granted
+                chunks[job] = ScheduledItem(job.request_id, start, count, _pages(job), count, job.slot, False)
+                num_spare -= granted
+
+
+def _pages(job: Job) -> PageIds:
+    pages = job.tables[0].pages
+    return PageIds(pages, len(pages))

@@ -1,9 +1,8 @@
 """The scheduler for any number of data-parallel ranks."""
 
 import itertools
-import operator
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,26 +11,24 @@ from pagejax.scheduler.admission import Admission
 from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.spans import longest_sequence
 from pagejax.scheduler.config import SchedulerConfig
-from pagejax.scheduler.drafts import accept_drafts, grant_drafts
-from pagejax.scheduler.job import Job
+from pagejax.scheduler.drafts import accept_drafts
+from pagejax.scheduler.job import Job, by_order
 from pagejax.scheduler.pacing.alignment import Alignment
 from pagejax.scheduler.pacing.cost import StepCost
 from pagejax.scheduler.pacing.promise import explain_limit, limit_tokens
-from pagejax.scheduler.plan import SchedulerStats, StepPlan
+from pagejax.scheduler.plan import Decode, DecodeBatch, ScheduledItem, SchedulerStats, StepPlan
 from pagejax.scheduler.policy import Standing, standing
-from pagejax.scheduler.rank import Rank
+from pagejax.scheduler.rank import Due, Rank
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.shares import Shares
 from pagejax.scheduler.waiting import WaitingQueue
-
-_request_id = operator.itemgetter(0)  # of a ScheduledItem
 
 
 class _Step(NamedTuple):
     """A step in flight. It holds the jobs themselves, because their ids may be reused before its commit."""
 
     plans: tuple[StepPlan, ...]
-    jobs: list[list[Job]]  # for each rank, beside `plan.scheduled`
+    due: list[Due]  # for each rank
     has_drafts: bool
 
 
@@ -62,6 +59,7 @@ class Router:
         self._shares = Shares(config) if config.policy == "fair" else None
         self._alignment = Alignment(self._ranks, self._waiting) if config.max_prefill_hold_steps else None
         self._jobs: dict[str, Job] = {}
+        self._stop_tokens: Counter[int] = Counter()  # of all unfinished requests
         self._arrivals = itertools.count()
         self._in_flight: deque[_Step] = deque()
 
@@ -77,6 +75,7 @@ class Router:
         if self._shares:
             self._shares.open(job, request)
         self._jobs[job.request_id] = job
+        self._stop_tokens.update(job.stop_token_ids)
         self._waiting.add(job)
 
     def abort(self, request_id: str) -> None:
@@ -101,52 +100,46 @@ class Router:
             for victim in rank.victims:
                 if not victim.ended:
                     self._waiting.add(victim)
-        plans = tuple([rank.finish_plan(tier) for rank in ranks])
-
-        has_drafts = False
-        if num_drafts:
-            plans = tuple(grant_drafts(*pair, num_drafts) for pair in zip(ranks, plans, strict=True))
-            has_drafts = any(item.num_samples > 1 for plan in plans for item in plan.scheduled)
+        plans = tuple([rank.finish_plan(tier, num_drafts) for rank in ranks])
         if self.config.num_states or len(self.config.windows) > 1:
             plans = tuple(map(Rank.attach_caches, ranks, plans))
         if self._host_tier:
             plans = self._host_tier.attach_copies(plans)
-        self._in_flight.append(_Step(plans, [rank.running.copy() for rank in ranks], has_drafts))
+        has_drafts = any(item.num_samples > 1 for plan in plans for item in plan.scheduled.chunks)
+        self._in_flight.append(_Step(plans, [rank.due for rank in ranks], has_drafts))
         return plans
 
-    def commit(self, plans: Sequence[StepPlan], sampled: Mapping[str, Sequence[int]]) -> list[str]:
+    def commit(
+        self,
+        plans: Sequence[StepPlan],
+        sampled: Mapping[str, Sequence[int]],
+        decoded: Sequence[Sequence[int]] | None = None,
+    ) -> list[str]:
         """Records that the oldest step in flight has run, and returns the ids that ended with it.
 
         Args:
           plans: What `schedule` returned.
           sampled: 1 to `num_samples` new tokens for each item that samples, unless it has ended meanwhile.
+          decoded: For each rank, a token for each of the `max_num_seqs` slots. The plain decodes then take
+            theirs from here, at no cost per request, and `sampled` is for a plan's `chunks` alone.
         """
-        self._check_commit(plans, sampled)
-        step = self._in_flight.popleft()
-        size, ended = self.config.page_size, []
-        for rank, plan, jobs in zip(self._ranks, step.plans, step.jobs, strict=True):
-            for job, (request_id, start, num_tokens, _, num_samples, _, _) in zip(
-                jobs, plan.scheduled, strict=True
-            ):
-                if job.ended:
-                    continue
-                num_computed = start + num_tokens
-                if num_samples == 1:
-                    token = sampled[request_id][0]
-                    job.tokens.append(token)
-                    is_done = num_computed + 1 == job.max_len or token in job.stop_token_ids
-                elif num_samples == 0:
-                    is_done = num_computed == job.max_len
-                else:
-                    accept_drafts(job, sampled[request_id])
-                    num_computed = job.num_scheduled
-                    is_done = job.num_tokens == job.max_len or job.tokens[-1] in job.stop_token_ids
-                if num_computed // size > job.num_settled_pages:
-                    rank.publish(job, num_computed)
-                if is_done:
+        tokens_by_rank = self._check_commit(plans, sampled, decoded)
+        step, ended = self._in_flight.popleft(), []
+        for rank, plan, due, tokens in zip(self._ranks, step.plans, step.due, tokens_by_rank, strict=True):
+            rank.decodes.commit(tokens)
+            stopped = self._stopped(plan.scheduled.decodes, tokens) if self._stop_tokens else None
+            for job in sorted({*due, *stopped}, key=by_order) if stopped else due:
+                if not job.ended and self._follow_up(rank, job, due.get(job), sampled):
                     self._end(job)
-                    ended.append(request_id)
+                    ended.append(job.request_id)
         return ended
+
+    def tokens_of(self, request_id: str) -> Sequence[int]:
+        """An unfinished request's prompt and committed tokens. Not a copy: read it before any commit."""
+        job = self._jobs[request_id]
+        if job.rank is not None:
+            self._ranks[job.rank].decodes.catch_up(job)
+        return job.tokens
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache and the host tier. Nothing admitted before now publishes a page."""
@@ -196,15 +189,52 @@ class Router:
                 limit_tokens(ranks, self.step_cost, decoding_tier)
             explain_limit(ranks, self.step_cost, decoding_tier)
 
+    def _follow_up(
+        self, rank: Rank, job: Job, chunk: ScheduledItem | None, sampled: Mapping[str, Sequence[int]]
+    ) -> bool:
+        """Gives `job` its tokens and the cache its full pages. Says whether it is done."""
+        if chunk is None:
+            rank.decodes.catch_up(job)
+        elif chunk.num_samples == 1:
+            job.tokens.append(sampled[job.request_id][0])
+        elif chunk.num_samples:
+            accept_drafts(job, sampled[job.request_id])
+        if chunk is None or chunk.num_samples:
+            num_computed = len(job.tokens) - 1
+            is_done = num_computed + 1 == job.max_len or job.tokens[-1] in job.stop_token_ids
+        else:
+            num_computed = chunk.start + chunk.num_tokens
+            is_done = num_computed == job.max_len
+        if num_computed // self.config.page_size > job.num_settled_pages:
+            rank.publish(job, num_computed)
+        if chunk and chunk.num_samples > 1 and job.slot is not None and not is_done:
+            rank.decodes.add(job)
+        return is_done
+
+    def _stopped(self, decodes: DecodeBatch, tokens_by_slot: Sequence[int]) -> list[Job]:
+        """The plain decodes whose token is a stop token of any request."""
+        is_stop = map(self._stop_tokens.__contains__, map(tokens_by_slot.__getitem__, decodes.slots))
+        found = map(self._job_of, itertools.compress(decodes.by_slot.values(), is_stop))
+        return list(filter(None, found))
+
+    def _job_of(self, decode: Decode) -> Job | None:
+        """None once it has ended, even if its id is in use again."""
+        job = self._jobs.get(decode.request_id)
+        return job if job and job.order is decode.order else None
+
     def _end(self, job: Job) -> None:
         job.ended = True
-        if self._shares:
-            self._shares.close(job)
         del self._jobs[job.request_id]
+        for token in job.stop_token_ids:
+            self._stop_tokens[token] -= 1
+            if not self._stop_tokens[token]:
+                del self._stop_tokens[token]
         if job.slot is None:
             self._waiting.discard(job)
         if job.rank is not None:
             self._ranks[job.rank].forget(job)
+        if self._shares:  # last, now that it has caught up with its tokens
+            self._shares.close(job)
 
     def _standing(self, request: Request) -> Standing:
         config, num_prompt = self.config, len(request.prompt_token_ids)
@@ -233,26 +263,47 @@ class Router:
         for count in (num_drafts or {}).values():
             check_int("num_drafts", count, low=0)
 
-    def _check_commit(self, plans: Sequence[StepPlan], sampled: Mapping[str, Sequence[int]]) -> None:
-        """Runs before anything changes, so that a refused commit can be repeated."""
+    def _check_commit(
+        self,
+        plans: Sequence[StepPlan],
+        sampled: Mapping[str, Sequence[int]],
+        decoded: Sequence[Sequence[int]] | None,
+    ) -> list["array[int]"]:
+        """Each rank's tokens by slot. Changes nothing, so that a refused commit can be repeated."""
         if not self._in_flight or tuple(plans) != self._in_flight[0].plans:
             raise ValueError("this is not the oldest plan in flight: commit each plan once, in order")
+        step = self._in_flight[0]
         try:
             array("i", itertools.chain.from_iterable(sampled.values()))
+            by_rank = None if decoded is None else [array("i", tokens) for tokens in decoded]
         except (TypeError, OverflowError):
             raise ValueError("commit takes a list of integer token ids for each request id") from None
-        counts = set(map(len, sampled.values()))
-        for plan, jobs in zip(plans, self._in_flight[0].jobs, strict=True):
-            if counts == {1} and all(map(sampled.__contains__, map(_request_id, plan.scheduled))):
-                continue  # the usual step, without a Python loop
-            for job, item in zip(jobs, plan.scheduled, strict=True):
-                num_given = len(sampled.get(job.request_id, ()))
-                if (
-                    num_given != 1
-                    and item.num_samples
-                    and not (job.ended or 0 < num_given <= item.num_samples)
-                ):
-                    raise ValueError(
-                        f"request {job.request_id!r} samples at least 1 and at most {item.num_samples} "
-                        f"tokens in this plan, but commit got {num_given}"
-                    )
+        for due in step.due:
+            for job, chunk in due.items():
+                if chunk and chunk.num_samples and not job.ended:
+                    _check_count(job.request_id, sampled, chunk.num_samples)
+        if by_rank is None:
+            return [self._by_slot(plan.scheduled.decodes, sampled) for plan in step.plans]
+        if list(map(len, by_rank)) != [self.config.max_num_seqs] * self.num_ranks:
+            raise ValueError(
+                f"decoded must have a token for each of {self.config.max_num_seqs} slots per rank"
+            )
+        return by_rank
+
+    def _by_slot(self, decodes: DecodeBatch, sampled: Mapping[str, Sequence[int]]) -> "array[int]":
+        tokens = array("i", [0]) * self.config.max_num_seqs
+        for slot, decode in decodes.by_slot.items():
+            given = sampled.get(decode.request_id, ())
+            if len(given) == 1:
+                tokens[slot] = given[0]
+            elif self._job_of(decode):
+                _check_count(decode.request_id, sampled, 1)
+        return tokens
+
+
+def _check_count(request_id: str, sampled: Mapping[str, Sequence[int]], num_samples: int) -> None:
+    if not 0 < (num_given := len(sampled.get(request_id, ()))) <= num_samples:
+        raise ValueError(
+            f"request {request_id!r} samples at least 1 and at most {num_samples} "
+            f"tokens in this plan, but commit got {num_given}"
+        )

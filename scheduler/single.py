@@ -42,8 +42,13 @@ class Scheduler:
     def schedule(self, num_drafts: Mapping[str, int] | None = None) -> StepPlan:
         return self._router.schedule(num_drafts)[0]
 
-    def commit(self, plan: StepPlan, sampled: Mapping[str, Sequence[int]]) -> list[str]:
-        return self._router.commit((plan,), sampled)
+    def commit(
+        self, plan: StepPlan, sampled: Mapping[str, Sequence[int]], decoded: Sequence[int] | None = None
+    ) -> list[str]:
+        return self._router.commit((plan,), sampled, None if decoded is None else (decoded,))
+
+    def tokens_of(self, request_id: str) -> Sequence[int]:
+        return self._router.tokens_of(request_id)
 
     def reset_prefix_cache(self) -> None:
         self._router.reset_prefix_cache()

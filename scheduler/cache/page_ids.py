@@ -6,15 +6,15 @@ from typing import overload
 
 
 class PageIds(Sequence[int]):
-    """The present contents of a list that only grows. It reads and compares like a tuple.
+    """The start of a list that only grows. It reads and compares like a tuple.
 
     A real tuple would be copied for each new page, so that a step's cost would follow the context's length.
     """
 
     __slots__ = ("_length", "_pages")
 
-    def __init__(self, pages: list[int]) -> None:
-        self._pages, self._length = pages, len(pages)
+    def __init__(self, pages: list[int], length: int) -> None:
+        self._pages, self._length = pages, length
 
     def __len__(self) -> int:
         return self._length

@@ -4,7 +4,6 @@ import bisect
 from collections import Counter, OrderedDict
 
 from pagejax.scheduler.cache.host_tier import HostTier
-from pagejax.scheduler.cache.page_ids import PageIds
 from pagejax.scheduler.cache.spans import Span, spans_of
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.job import Job, Table, by_order
@@ -69,7 +68,6 @@ class PagePool:
                 table.pages[index] = page = self._take(job, table.span, index)
                 self.host_tier.load(own, self._rank, self._parts_of(page))
         self.extend(job, job.num_tokens)
-        job.planned_pages = PageIds(job.tables[0].pages)
 
     def num_missing(self, job: Job, num_tokens: int) -> int:
         """The parts that `extend` would take."""
@@ -88,11 +86,8 @@ class PagePool:
         for table in job.tables:
             span, pages = table.span, table.pages
             end = span.end_page(table.first, num_tokens) if span.window else num_pages
-            if len(pages) < end:
-                while len(pages) < end:
-                    pages.append(self._take(job, span, len(pages)))
-                if not span.first_part:
-                    job.planned_pages = PageIds(pages)
+            while len(pages) < end:
+                pages.append(self._take(job, span, len(pages)))
 
     def slide(self, job: Job) -> int:
         """Takes back the pages that no window of `job` will reach again, and counts their parts."""

@@ -43,8 +43,8 @@ class StatePool:
             self._lasting.add(row)
         self._moving.append(job)
 
-    def plan(self, running: list[Job]) -> tuple[StateMove, ...]:
-        """The moves of a step whose tokens are handed out."""
+    def plan(self, due: list[Job]) -> tuple[StateMove, ...]:
+        """The moves of a step whose tokens are handed out. All for which it ends a page are among `due`."""
         moves = []
         for job in self._moving:
             if job.state is not None:
@@ -54,7 +54,7 @@ class StatePool:
             assert job.slot is not None
             moves.append(StateMove(job.slot, job.snapshot, job.state))
         size = self._page_size
-        self._moving = [job for job in running if not job.num_scheduled % size and job.publishes]
+        self._moving = [job for job in due if not job.num_scheduled % size and job.publishes]
         for job in self._moving:
             assert job.state is not None
             self._in_flight[job.state] = job, job.num_scheduled

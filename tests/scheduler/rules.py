@@ -71,9 +71,17 @@ def check_items(world, rank, plan, drafts):
     slots = {item.slot for item in plan.scheduled}
     assert len(slots) == len(plan.scheduled) and slots <= set(range(config.max_num_seqs)), "S4: slots"
 
+    decodes, chunks = plan.scheduled.decodes, plan.scheduled.chunks
+    plain = {item.slot: item.start for item in plan.scheduled if item not in chunks}
+    assert {slot: decodes.time + decodes.offsets[slot] for slot in decodes.slots} == plain, (
+        "the two forms differ"
+    )
+    assert decodes.num_context_tokens == sum(plain.values()) + len(plain), "the two forms differ"
+
     explained = {(event.kind, event.request_id) for event in plan.events if event.reason}
     explained = {(kind, name) for kind, name in explained if kind not in ("limited", "held")}
     decisions = {("preempted", name) for name in plan.preempted}
+    assert all(len(tuple(item.pages)) == len(item.pages) for item in plan.scheduled), "S5: it lacks a page"
     holdings = {i.slot: held_in(config, world.live[i.request_id], i, plan) for i in plan.scheduled}
     assert {each.slot for each in plan.new_parts} <= slots, "S6: pages for nobody"
     for item in plan.scheduled:
@@ -110,7 +118,7 @@ def check_items(world, rank, plan, drafts):
         else:
             old = entry.item
             assert (item.start, item.slot) == (entry.num_scheduled, old.slot), "S4: it lost its place"
-            assert item.pages is old.pages or item.pages[: len(old.pages)] == old.pages != item.pages, "S6"
+            assert item.pages[: len(old.pages)] == old.pages, "S6: its pages changed"
         written = {page for (_, index), page in held.items() if index >= item.start // config.page_size}
         others = [other.values() for other in holdings.values() if other is not held]
         assert all(map(written.isdisjoint, others)), "S6: a shared write"

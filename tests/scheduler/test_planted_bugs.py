@@ -14,7 +14,9 @@ from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.pages import PagePool
 from pagejax.scheduler.cache.spans import Span, spans_of
 from pagejax.scheduler.cache.states import StatePool
+from pagejax.scheduler.decodes import Decodes
 from pagejax.scheduler.rank import Rank
+from pagejax.scheduler.router import Router
 from tests.scheduler import test_small_worlds, world
 from tests.scheduler.machine import NUM_EXAMPLES, NUM_WALKS, random_walk, run_machine
 
@@ -33,12 +35,10 @@ def reversed_eviction(patch):
 def skipped_after_eviction(patch):
     finish_plan = Rank.finish_plan
 
-    def lose_cursor(self, tier):
-        skipped = [job for job in self.running if self.victims and job.is_decoding][-1:]
-        running, self.running = self.running, [job for job in self.running if job not in skipped]
-        plan = finish_plan(self, tier)
-        self.running = running
-        return plan
+    def lose_cursor(self, *arguments):
+        for job in [job for job in self.running if self.victims and job.is_decoding][-1:]:
+            self.decodes.discard(job)
+        return finish_plan(self, *arguments)
 
     patch.setattr(Rank, "finish_plan", lose_cursor)
 
@@ -50,8 +50,8 @@ def relaxed_before_strict(patch):
 def published_when_planned(patch):
     finish_plan = Rank.finish_plan
 
-    def publish_too(self, tier):
-        plan = finish_plan(self, tier)
+    def publish_too(self, *arguments):
+        plan = finish_plan(self, *arguments)
         for job in self.running:
             self.pool.publish(job, min(job.num_scheduled, len(job.tokens)) // self.config.page_size)
         return plan
@@ -110,6 +110,51 @@ def host_slot_saved_over(patch):
     patch.setattr(HostTier, "reserve", lambda self, keys: [self._slots[key] for key in keys])
 
 
+def page_end_unnoticed(patch):
+    advance = Decodes.advance
+
+    def only_the_ending(self):
+        batch, due = advance(self)
+        return batch, [job for job in due if job.num_tokens == job.max_len]
+
+    patch.setattr(Decodes, "advance", only_the_ending)
+
+
+def last_step_unnoticed(patch):
+    advance = Decodes.advance
+
+    def only_the_filling(self):
+        batch, due = advance(self)
+        return batch, [job for job in due if job.num_scheduled % batch.page_size == 0]
+
+    patch.setattr(Decodes, "advance", only_the_filling)
+
+
+def stop_token_unnoticed(patch):
+    patch.setattr(Router, "_stopped", lambda *_: [])
+
+
+def victim_reads_another_slot(patch):
+    """For the token that it had in flight."""
+    commit = Decodes.commit
+
+    def next_door(self, tokens):
+        self._owed = {step: [(job, slot - 1) for job, slot in owed] for step, owed in self._owed.items()}
+        commit(self, tokens)
+
+    patch.setattr(Decodes, "commit", next_door)
+
+
+def plans_share_their_offsets(patch):
+    advance = Decodes.advance
+
+    def uncopied(self):
+        batch, due = advance(self)
+        return batch._replace(offsets=self._offsets), due
+
+    patch.setattr(Decodes, "advance", uncopied)
+
+
 @pytest.mark.parametrize(
     ("plant", "message"),
     [
@@ -136,6 +181,11 @@ def test_the_state_machine_catches(plant, message, monkeypatch):
         (most_work_wins, "D4"),
         (host_survives_swap, "S7"),
         (host_slot_saved_over, "reads a wrong page"),
+        (page_end_unnoticed, "S5: it lacks a page|S8"),
+        (last_step_unnoticed, "commit names the wrong requests|S4: it has ended"),
+        (stop_token_unnoticed, "commit names the wrong requests"),
+        (victim_reads_another_slot, "S7|S8|commit names the wrong requests"),
+        (plans_share_their_offsets, "a plan changed"),
     ],
 )
 def test_the_random_walks_catch(plant, message, monkeypatch):

@@ -122,8 +122,12 @@ class World:
 
     def commit(self):
         plans, results = self.in_flight.popleft()
+        for items in (plan.scheduled for plan in plans):
+            read_late = {item for _, item in items.decodes.items()}
+            assert read_late == set(items) - set(items.chunks), "a plan changed after it was made"
         results = [result for result in results if not result[0].ended]
-        ended = self.router.commit(plans, {entry.request.request_id: new for entry, new, _ in results if new})
+        sampled = {entry.request.request_id: new for entry, new, _ in results if new}
+        ended = self.router.commit(plans, *self._as_the_engine_or_not(plans, sampled))
         self.num_committed += 1
         expected = []
         for entry, new, num_computed in results:
@@ -138,6 +142,12 @@ class World:
                 self._end(entry)
         assert ended == expected, "commit names the wrong requests"
         self.finish_order += ended
+        if self.num_committed % 7 == 0:  # seldom, because asking makes a request catch up
+            for name, entry in self.live.items():
+                assert list(self.router.tokens_of(name)) == [
+                    *entry.request.prompt_token_ids,
+                    *entry.output,
+                ], "S8"
         self.check_stats()
         return ended
 
@@ -177,6 +187,17 @@ class World:
         assert self.router.num_never_run == len(never_run)
         assert self.router.last_waiting() == (never_run[-1][1] if never_run else None)
         assert self.router.has_unfinished_requests() == bool(live)
+
+    def _as_the_engine_or_not(self, plans, sampled):
+        """Two commits in three give the plain decodes' tokens by slot, among noise."""
+        if self.num_committed % 3 == 0:
+            return (sampled,)
+        decoded = [[self.num_committed % VOCABULARY] * self.config.max_num_seqs for _ in plans]
+        for plan, tokens in zip(plans, decoded, strict=True):
+            for slot, decode in plan.scheduled.decodes.by_slot.items():
+                if decode.request_id in sampled:
+                    (tokens[slot],) = sampled.pop(decode.request_id)
+        return sampled, decoded
 
     def _run(self, plans, drafts):
         """Dispatches a step: the copies, then all writes, then all reads."""
