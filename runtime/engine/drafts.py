@@ -16,19 +16,18 @@ class NgramDrafter:
     do, and a miss costs no rest.
     """
 
-    def __init__(self, prompt_token_ids: Sequence[int], max_drafts: int) -> None:
+    def __init__(self, max_drafts: int) -> None:
         self._max_drafts = max_drafts
-        self._prompt_len = len(prompt_token_ids)
         # As bytes, so that the search runs in C.
-        self._history = bytearray(array.array("i", prompt_token_ids))
+        self._history = bytearray()
         self._num_misses = 0
         self._rest = 0
         self._credit = 0
 
-    def propose(self, output_token_ids: Sequence[int]) -> list[int]:
-        """The tokens that may follow this output, which extends that of the call before."""
+    def propose(self, token_ids: Sequence[int]) -> list[int]:
+        """The tokens that may follow this prompt and output, which extend those of the call before."""
         history = self._history
-        history += array.array("i", output_token_ids[len(history) // _WIDTH - self._prompt_len :])
+        history += array.array("i", token_ids[len(history) // _WIDTH :])
         if self._rest:
             self._rest -= 1
             return []

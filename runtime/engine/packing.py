@@ -1,9 +1,9 @@
-"""Turns the scheduler's plans into the arrays of one step. A steady decode takes no Python loop here."""
+"""Turns the scheduler's plans into the arrays of one step.
 
-import itertools
-import operator
-from collections.abc import Mapping
-from typing import NamedTuple
+Each rank's batch has the plain decodes first, which are copied as arrays, and then the chunks, one by one.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,20 +13,13 @@ from pagejax.runtime.device.sampler import IN_PROMPT, IS_STOP, ONE_OUTPUT, Token
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, StepInputs
 from pagejax.runtime.device.transfer import OUT_OF_RANGE
+from pagejax.runtime.engine.rows import Rows, Traits
 from pagejax.runtime.engine.sample import Sample
-from pagejax.runtime.engine.scores import wanted_ids
-from pagejax.scheduler import ScheduledItem, StepPlan
+from pagejax.scheduler import StepPlan
 
 _GREEDY_BELOW = 1e-5
-_item_numbers = operator.attrgetter("start", "num_tokens", "num_samples", "slot", "admitted")
-_item_id = operator.attrgetter("request_id")
 
-
-class RankRows(NamedTuple):
-    """Whose results one rank's step gives."""
-
-    sampled: list[Sample]  # for each row of logits
-    scored: list[tuple[Sample, int]]  # for each prompt target: the position in the prompt
+Drafts = Mapping[str, list[int]]
 
 
 class Packer:
@@ -34,107 +27,140 @@ class Packer:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        slots = (blueprint.target.num_ranks, blueprint.batch.max_num_seqs)
-        self._controls = np.zeros((*slots, NUM_CONTROLS), np.int32)
-        self._needs = np.zeros(slots, np.int32)
-        self._num_pages = np.zeros(slots, np.int32)  # entries of its row of the page table that are written
-        self._has_token = np.zeros(slots, bool)  # its next input is the token that it sampled last
-        self._state_rows = np.zeros(slots, np.int32)  # the row of recurrent state that it wrote last
-        self._padding_controls = Controls().encode()
+        num_ranks, self._num_slots = blueprint.target.num_ranks, blueprint.batch.max_num_seqs
+        # These two are by the slots of all ranks, with one more for padding.
+        self._padding = num_ranks * self._num_slots
+        self._controls = np.tile(Controls().encode(), (self._padding + 1, 1))
+        self._traits = np.tile(np.array(Traits(), np.int64)[:, None], self._padding + 1)
+        self._state_rows = np.zeros(
+            (num_ranks, self._num_slots), np.int32
+        )  # of recurrent state, written last
+        self._drafted: list[list[int]] = [[] for _ in range(num_ranks)]  # slots that verified drafts last
+        self._counting = np.arange(self._num_slots + 1, dtype=np.int32)
 
     def pack(
-        self, plans: tuple[StepPlan, ...], samples: Mapping[str, Sample], drafts: Mapping[str, list[int]]
-    ) -> tuple[PackedStep, list[RankRows]]:
-        numbers = [_numbers(plan.scheduled) for plan in plans]
-        bucket = self._bucket([num_tokens for _, num_tokens, *_ in numbers])
+        self, plans: Sequence[StepPlan], samples: Mapping[str, Sample], drafts: Drafts
+    ) -> tuple[PackedStep, Rows]:
+        bucket = self._bucket(plans)
         buffer = np.zeros((len(plans), sum(StepInputs.sizes(bucket))), np.int32)
         saves, loads = [plan.page_saves for plan in plans], [plan.page_loads for plan in plans]
         step = PackedStep(bucket, buffer.reshape(-1), Needs(0), None, [], [], [], saves, loads)
-        rows = []
+        row_slots = np.full((len(plans), bucket.num_rows), self._padding)
+        is_chunk = np.zeros(row_slots.shape, bool)
+        scored = []
         for rank, plan in enumerate(plans):
-            own = list(map(samples.__getitem__, map(_item_id, plan.scheduled)))
             inputs = StepInputs.split(buffer[rank], bucket)
-            for index in np.flatnonzero(numbers[rank][-1]).tolist():
-                self._admit(step, rank, plan.scheduled[index].slot, own[index])
-            scored = self._pack_tokens(step, rank, inputs, plan.scheduled, numbers[rank], own, drafts)
-            self._pack_pages(step, rank, inputs, plan, numbers[rank])
+            num_decodes = self._pack_decodes(rank, inputs, plan, samples, row_slots[rank])
+            is_chunk[rank, num_decodes:] = True
+            self._pack_chunks(step, rank, inputs, plan, samples, drafts, row_slots[rank])
+            scored.append(self._pack_targets(step, plan, samples))
+            self._pack_pages(step, inputs, plan)
             if self._blueprint.num_states:
                 self._pack_states(rank, inputs, plan)
-            rows.append(RankRows(self._pack_rows(step, rank, inputs, numbers[rank], own), scored))
-        if step.needs & Needs.SCORE:
-            step.wanted_ids = wanted_ids([each.sampled for each in rows], bucket.num_rows)
-        return step, rows
+            self._controls.take(row_slots[rank], 0, inputs.row_controls.reshape(-1, NUM_CONTROLS), "clip")
+        traits = Traits(*self._traits.take(row_slots.reshape(-1), 1))
+        traits.is_watched[is_chunk.reshape(-1)] = True  # the scheduler takes a chunk's tokens by id
+        step.needs = Needs(int(np.bitwise_or.reduce(traits.needs)))
+        return step, Rows(row_slots.reshape(-1), traits, scored)
 
-    def _bucket(self, counts_by_rank: list[np.ndarray]) -> Bucket:
-        totals = [int(counts.sum()) for counts in counts_by_rank]
-        decode_only = all(total == len(counts) for total, counts in zip(totals, counts_by_rank, strict=True))
-        needed = max(totals)
-        return next(
-            b
-            for b in self._blueprint.batch.buckets
-            if b.decode_only == decode_only and b.num_tokens >= needed
-        )
+    def _bucket(self, plans: Sequence[StepPlan]) -> Bucket:
+        needed, decode_only = 0, True
+        for plan in plans:
+            num_extra = sum([item.num_tokens - 1 for item in plan.scheduled.chunks])
+            needed, decode_only = max(needed, len(plan.scheduled) + num_extra), decode_only and not num_extra
+        buckets = self._blueprint.batch.buckets
+        return next(b for b in buckets if b.decode_only == decode_only and b.num_tokens >= needed)
 
     def _admit(self, step: PackedStep, rank: int, slot: int, sample: Sample) -> None:
-        vocab_size = self._blueprint.vocab_size
+        vocab_size, at = self._blueprint.vocab_size, rank * self._num_slots + slot
         needs = _needs(sample, vocab_size)
-        self._controls[rank, slot] = _controls(sample, slot, needs).encode()
-        self._needs[rank, slot], self._num_pages[rank, slot], self._has_token[rank, slot] = needs, 0, False
+        self._controls[at] = _controls(sample, slot, needs).encode()
+        self._traits[:, at] = _traits(sample, needs)
         if needs & Needs.TABLES:
             step.slot_loads.append((rank, slot, _token_tables(sample, vocab_size)))
 
-    def _pack_tokens(
+    def _pack_decodes(
+        self,
+        rank: int,
+        inputs: StepInputs,
+        plan: StepPlan,
+        samples: Mapping[str, Sample],
+        row_slots: np.ndarray,
+    ) -> int:
+        """Each is one sequence, one token and one row. Returns how many there are."""
+        decodes = plan.scheduled.decodes
+        slots = np.frombuffer(decodes.slots, np.int64)
+        size = len(slots)
+        inputs.slots[:size], row_slots[:size] = slots, slots + rank * self._num_slots
+        inputs.kv_lens[:size] = np.frombuffer(decodes.offsets, np.int64)[slots] + (decodes.time + 1)
+        inputs.query_starts[:size] = inputs.row_tokens[:size] = self._counting[:size]
+        inputs.continues[:size] = 1
+        for slot in self._drafted[rank]:  # the device does not know which of its rows was the last accepted
+            if decode := decodes.by_slot.get(slot):
+                index = decodes.slots.index(slot)
+                inputs.continues[index], inputs.token_ids[index] = 0, samples[decode.request_id].history()[-1]
+        return size
+
+    def _pack_chunks(
         self,
         step: PackedStep,
         rank: int,
         inputs: StepInputs,
-        items: tuple[ScheduledItem, ...],
-        numbers: np.ndarray,
-        own: list[Sample],
-        drafts: Mapping[str, list[int]],
-    ) -> list[tuple[Sample, int]]:
-        starts, counts, num_samples, slots, _ = numbers
-        size = len(items)
-        continues = self._has_token[rank, slots] & (counts == 1)
-        self._has_token[rank, slots] = num_samples == 1
-        inputs.num_seqs[0] = size
-        inputs.query_starts[1 : size + 1] = np.cumsum(counts)
-        inputs.query_starts[size + 1 :] = inputs.query_starts[size]
-        inputs.kv_lens[:size], inputs.slots[:size], inputs.continues[:size] = (
-            starts + counts,
-            slots,
-            continues,
-        )
+        plan: StepPlan,
+        samples: Mapping[str, Sample],
+        drafts: Drafts,
+        row_slots: np.ndarray,
+    ) -> None:
+        index = offset = row = len(plan.scheduled.decodes.slots)
+        self._drafted[rank] = []
+        for request_id, start, num_tokens, _, num_samples, slot, admitted in plan.scheduled.chunks:
+            sample, end = samples[request_id], offset + num_tokens
+            if admitted:
+                self._admit(step, rank, slot, sample)
+            tokens = sample.history()[start : start + num_tokens]
+            if num_samples > 1:
+                tokens = [*tokens, *drafts[request_id][: num_samples - 1]]
+                self._drafted[rank].append(slot)
+            inputs.token_ids[offset:end] = tokens
+            inputs.query_starts[index], inputs.kv_lens[index] = offset, start + num_tokens
+            inputs.slots[index] = slot
+            for token in range(end - num_samples, end):  # its rows follow its last tokens
+                inputs.row_tokens[row], row_slots[row] = token, rank * self._num_slots + slot
+                row += 1
+            index, offset = index + 1, end
+        inputs.num_seqs[0], inputs.query_starts[index:] = index, offset
 
+    def _pack_targets(
+        self, step: PackedStep, plan: StepPlan, samples: Mapping[str, Sample]
+    ) -> list[tuple[Sample, int]]:
+        """The prompt tokens to score."""
         scored: list[tuple[Sample, int]] = []
         targets: list[tuple[int, int]] = []
-        for index in np.flatnonzero(~continues).tolist():
-            item, sample, offset = items[index], own[index], int(inputs.query_starts[index])
-            end = item.start + item.num_tokens
-            tokens = sample.tokens(item.start, end)
-            if item.num_samples > 1:
-                tokens += drafts[sample.id][: item.num_samples - 1]
-            inputs.token_ids[offset : offset + item.num_tokens] = tokens
-            if sample.num_scored < len(sample.prompt_token_ids):
-                prompt = sample.prompt_token_ids
-                for position in range(item.start + 1, min(end + 1, len(prompt))):
+        offset = len(plan.scheduled.decodes.slots)
+        for item in plan.scheduled.chunks:
+            sample = samples[item.request_id]
+            if sample.num_scored < len(prompt := sample.prompt_token_ids):
+                for position in range(item.start + 1, min(item.start + item.num_tokens + 1, len(prompt))):
                     scored.append((sample, position))
                     targets.append((offset + position - 1 - item.start, prompt[position]))
+            offset += item.num_tokens
         step.prompt_targets.append(targets)
         return scored
 
-    def _pack_pages(
-        self, step: PackedStep, rank: int, inputs: StepInputs, plan: StepPlan, numbers: np.ndarray
-    ) -> None:
-        starts, counts, _, slots, _ = numbers
-        written, needed = self._num_pages[rank, slots], self._blueprint.cache.pages_for(starts + counts)
-        self._num_pages[rank, slots] = np.maximum(written, needed)
+    def _pack_pages(self, step: PackedStep, inputs: StepInputs, plan: StepPlan) -> None:
+        """The entries of the page table that this step is the first to use."""
+        cache, width, decodes = self._blueprint.cache, self._blueprint.table_width, plan.scheduled.decodes
+        num_parts, size = len(cache.pages.windows), len(decodes.slots)
         indices: list[int] = []
         pages: list[int] = []
-        width, num_parts = self._blueprint.table_width, len(self._blueprint.cache.pages.windows)
-        for index in np.flatnonzero(needed > written).tolist():
-            item, first, end = plan.scheduled[index], int(written[index]), int(needed[index])
-            row = item.slot * num_parts * width
+        opens_page = inputs.kv_lens[:size] % cache.page_size == 1 % cache.page_size
+        for slot in inputs.slots[:size][opens_page].tolist():
+            index = (decodes.time + decodes.offsets[slot]) // cache.page_size
+            indices.append(slot * num_parts * width + index)
+            pages.append(decodes.by_slot[slot].pages[index])
+        for item in plan.scheduled.chunks:
+            first = 0 if item.admitted else cache.pages_for(item.start)
+            end, row = cache.pages_for(item.start + item.num_tokens), item.slot * num_parts * width
             indices += range(row + first, row + end)
             pages += item.pages[first:end]
         for slot, index, first_part, ids in plan.new_parts:
@@ -155,26 +181,11 @@ class Packer:
             sources[slot], targets[slot] = NEW_SEQUENCE if source is None else source, target
         inputs.state_sources[:], inputs.state_targets[:] = sources[inputs.slots], targets[inputs.slots]
 
-    def _pack_rows(
-        self, step: PackedStep, rank: int, inputs: StepInputs, numbers: np.ndarray, own: list[Sample]
-    ) -> list[Sample]:
-        _, _, num_samples, slots, _ = numbers
-        owners = np.repeat(np.arange(len(own)), num_samples)
-        size, row_slots = len(owners), slots[owners]
-        # An item's rows follow its last tokens.
-        inputs.row_tokens[:size] = (
-            inputs.query_starts[owners + 1] + np.arange(size) - np.cumsum(num_samples)[owners]
-        )
-        controls = inputs.row_controls.reshape(-1, NUM_CONTROLS)
-        controls[:size], controls[size:] = self._controls[rank, row_slots], self._padding_controls
-        step.needs |= int(np.bitwise_or.reduce(self._needs[rank, row_slots]))
-        return list(map(own.__getitem__, owners.tolist()))
 
-
-def _numbers(items: tuple[ScheduledItem, ...]) -> np.ndarray:
-    """[5, items]: start, num_tokens, num_samples, slot and admitted."""
-    flat = itertools.chain.from_iterable(map(_item_numbers, items))
-    return np.fromiter(flat, np.int64, 5 * len(items)).reshape(-1, 5).T
+def _traits(sample: Sample, needs: Needs) -> Traits:
+    num_named = len(sample.params.logprob_token_ids or ())
+    num_alternatives = 0 if num_named else sample.params.logprobs or 0
+    return Traits(sample.number, needs, sample.is_watched, num_alternatives, num_named)
 
 
 def _needs(sample: Sample, vocab_size: int) -> Needs:
@@ -205,7 +216,7 @@ def _controls(sample: Sample, slot: int, needs: Needs) -> Controls:
         key_low=sample.key[1],
         slot=slot,
         has_tables=int(Needs.TABLES in needs),
-        num_counted=prompt_len + len(sample.token_ids),
+        num_counted=len(sample.history()),
         min_length=prompt_len + params.min_tokens,
     )
 

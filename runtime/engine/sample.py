@@ -1,6 +1,7 @@
 """The step loop's own record of one sample. It knows tokens, and no text."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,27 +15,30 @@ from pagejax.runtime.values.sampling_params import SamplingParams
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
 class Sample:
     id: str
+    number: int  # never used again, so that a step in flight cannot mistake it
     request_id: str
     prompt_token_ids: list[int]
     params: SamplingParams
-    max_tokens: int
+    history: Callable[[], Sequence[int]]  # the prompt and the committed output, which the scheduler keeps
     eos_token_ids: frozenset[int]
     stop_token_ids: frozenset[int]  # the EOS ids among them
     key: tuple[int, int]  # of its random numbers
     grammar: Grammar | ThinkingGrammar | None
     drafter: NgramDrafter | None
     num_scored: int  # the prompt tokens that have their logprobs, or need none
-    token_ids: list[int] = dataclasses.field(default_factory=list)
     is_open: bool = True  # a step in flight may outlive it
 
-    def tokens(self, start: int, end: int) -> list[int]:
-        """A slice of the prompt followed by the output."""
-        prompt = self.prompt_token_ids
-        return prompt[start:end] + self.token_ids[max(0, start - len(prompt)) : max(0, end - len(prompt))]
+    @property
+    def is_watched(self) -> bool:
+        """Whether each of its tokens needs a look. Of the others', only those that may be a stop token do."""
+        return bool(self.grammar or self.drafter)
 
-    def append(self, token: int) -> tuple[Ended, bool] | None:
-        """Takes the next token. If that ends the sample, returns how, and whether the token is still text."""
-        self.token_ids.append(token)
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.history()[len(self.prompt_token_ids) :]
+
+    def inspect(self, token: int) -> tuple[Ended, bool] | None:
+        """If its next token ends the sample, returns how, and whether the token is still text."""
         grammar = self.grammar
         if grammar and (error := grammar.error):  # making the mask failed, so it allowed only EOS
             return Ended(self.id, "error", error), False
@@ -44,8 +48,6 @@ class Sample:
             return Ended(self.id, "stop", token), False
         if grammar and (error := grammar.advance(token)):
             return Ended(self.id, "error", error), True
-        if len(self.token_ids) == self.max_tokens:
-            return Ended(self.id, "length", None), True
         return None
 
     def fill_mask(self, allowed: np.ndarray, row: int) -> None:

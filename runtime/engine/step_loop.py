@@ -12,8 +12,10 @@ from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.runner import Needs, Runner, StepResult
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.weights import UnavailableError, Weights
-from pagejax.runtime.engine.ledger import Drafts, Ledger
-from pagejax.runtime.engine.packing import Packer, RankRows
+from pagejax.runtime.engine.ledger import Ledger, Outcome
+from pagejax.runtime.engine.packing import Drafts, Packer
+from pagejax.runtime.engine.rows import Rows
+from pagejax.runtime.engine.scores import wanted_ids
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.values.messages import Ended, PreparedRequest, Update
@@ -27,8 +29,7 @@ class _Flight(NamedTuple):
     """A step that is launched and not yet committed."""
 
     plans: tuple[StepPlan, ...]
-    result: StepResult | None  # None if no rank had anything to run
-    rows: list[RankRows]
+    launched: tuple[StepResult, Rows] | None  # None if no rank had anything to run
     drafts: Drafts
     uses_grammar: bool
     weight_version: int
@@ -48,7 +49,7 @@ class StepLoop:
         self.router = router
         self._blueprint, self._weights, self._runner, self._trace = blueprint, weights, runner, trace
         self._packer = Packer(blueprint)
-        self._ledger = Ledger(blueprint.options, grammars)
+        self._ledger = Ledger(blueprint, grammars)
         self._in_flight: _Flight | None = None
         self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
 
@@ -57,7 +58,7 @@ class StepLoop:
         return bool(self._ledger.samples)
 
     def submit(self, request: PreparedRequest) -> None:
-        self._ledger.open(request)
+        self._ledger.open(request, self.router.tokens_of)
         for sample in request.samples:
             self.router.add(sample)
 
@@ -115,38 +116,41 @@ class StepLoop:
         plans = self.router.schedule({name: len(tokens) for name, tokens in drafts.items()})
         self._ledger.record_plans(plans)
         if not any(plan.scheduled for plan in plans):
-            return _Flight(plans, None, [], drafts, False, version, start_time)
+            return _Flight(plans, None, drafts, False, version, start_time)
         step, rows = self._packer.pack(plans, self._ledger.samples, drafts)
         if uses_grammar := bool(step.needs & Needs.GRAMMAR):
-            step.allowed = self._allowed_tokens(rows, step.bucket.num_rows)
+            step.allowed = self._allowed_tokens(rows)
+        if step.needs & Needs.SCORE:
+            step.wanted_ids = wanted_ids(
+                rows.where(rows.traits.num_named, self._ledger.numbered), len(rows.slots)
+            )
         result = self._runner.launch(weights, step)
-        return _Flight(plans, result, rows, drafts, uses_grammar, version, start_time)
+        return _Flight(plans, (result, rows), drafts, uses_grammar, version, start_time)
 
-    def _allowed_tokens(self, rows: list[RankRows], num_rows: int) -> np.ndarray:
-        allowed = np.full((len(rows) * num_rows, -(-self._blueprint.vocab_size // 32)), -1, np.int32)
-        for rank, rank_rows in enumerate(rows):
-            for row, sample in enumerate(rank_rows.sampled, rank * num_rows):
-                sample.fill_mask(allowed, row)
+    def _allowed_tokens(self, rows: Rows) -> np.ndarray:
+        allowed = np.full((len(rows.slots), -(-self._blueprint.vocab_size // 32)), -1, np.int32)
+        for row, sample in rows.where(rows.traits.needs & Needs.GRAMMAR.value, self._ledger.numbered):
+            sample.fill_mask(allowed, row)
         return allowed
 
     def _commit(self, flight: _Flight) -> None:
         ledger, router = self._ledger, self.router
-        new_tokens: dict[str, list[int]] = {}
-        ends: list[Ended] = []
-        if flight.result and ledger.samples:  # else nobody is left to wait for it
-            new_tokens, ends = ledger.record_result(
-                flight.result, flight.rows, flight.drafts, flight.weight_version
-            )
+        sampled, decoded, ends = (
+            ledger.record_result(*flight.launched, flight.drafts, flight.weight_version)
+            if flight.launched and ledger.samples  # else nobody is left to wait for it
+            else Outcome({}, None, [])
+        )
         for ended in ends:
             if ended.finish_reason == "error":  # before the commit, so that its pages are not published
                 router.abort(ended.sample_id)
-        # With max_tokens=0 there is no token to end a sample, and the scheduler alone knows.
-        ends += [Ended(sample_id, "length", None) for sample_id in router.commit(flight.plans, new_tokens)]
+        ends += [
+            Ended(sample_id, "length", None) for sample_id in router.commit(flight.plans, sampled, decoded)
+        ]
         for ended in ends:
             router.abort(ended.sample_id)
             ledger.close(ended.sample_id, ended)
         if self._blueprint.options.num_speculative_tokens:
-            self._drafts = ledger.next_drafts(new_tokens, flight.drafts)
+            self._drafts = ledger.next_drafts(sampled, flight.drafts)
         if self._trace:
             try:
                 self._trace.add_step(flight.start_time, time.monotonic(), flight.plans)

@@ -32,9 +32,11 @@ from pagejax.runtime.values.outputs import (
 class _Completion:
     """What one sample has written so far."""
 
+    sample_id: str
     index: int
     detokenizer: Detokenizer | None
     logprobs: list[Logprobs] | None
+    number: int | None = None  # the step loop's, once it is admitted
     cumulative_logprob: float = 0.0
     token_ids: list[int] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -92,6 +94,7 @@ class OutputBuilder:
         self._tokenizer = tokenizer
         self._records: dict[str, _Record] = {}  # of the unfinished requests
         self._samples: dict[str, tuple[_Record, _Completion]] = {}  # the unfinished ones
+        self._numbered: dict[int | None, tuple[_Record, _Completion]] = {}  # those that were admitted
         self._changed: dict[str, _Record] = {}  # since the last report, in order
 
     @property
@@ -115,13 +118,14 @@ class OutputBuilder:
         tokenizer = self._tokenizer if params.detokenize else None
         completions = [
             _Completion(
+                sample.request_id,
                 index,
                 Detokenizer(tokenizer, request.prompt_token_ids, params, request.shown_ids)
                 if tokenizer
                 else None,
                 None if params.logprobs is None else [],
             )
-            for index in range(len(request.samples))
+            for index, sample in enumerate(request.samples)
         ]
         metrics = RequestMetrics(request.samples[0].arrival_time)
         record = _Record(request, completions, metrics, None if params.prompt_logprobs is None else [None])
@@ -149,6 +153,7 @@ class OutputBuilder:
         for sample_id, completion in unfinished.items():
             completion.finish(reason, None)
             self._samples.pop(sample_id, None)
+            self._numbered.pop(completion.number, None)
         self._close_if_ended(record)
         return list(unfinished)
 
@@ -157,6 +162,7 @@ class OutputBuilder:
         for request_id in list(self._records):
             self.end(request_id, reason)
         self._samples.clear()
+        self._numbered.clear()
 
     def report(self) -> list[RequestOutput]:
         """A snapshot of each request that has advanced or ended since the last report."""
@@ -172,9 +178,9 @@ class OutputBuilder:
 
     def _add_tokens(self, new: NewTokens) -> list[str]:
         stopped = []
-        samples, changed, scores, stop_rows = self._samples, self._changed, new.scores, new.stop_rows
-        for row, (sample_id, token) in enumerate(zip(new.sample_ids, new.token_ids, strict=True)):
-            if (found := samples.get(sample_id)) is None:
+        samples, changed, scores, stop_rows = self._numbered, self._changed, new.scores, new.stop_rows
+        for row, (number, token) in enumerate(zip(new.sample_numbers, new.token_ids, strict=True)):
+            if (found := samples.get(number)) is None:
                 continue
             record, completion = found
             params = record.request.params
@@ -183,17 +189,18 @@ class OutputBuilder:
             changed[record.request.request_id] = record
             if (length := len(completion.token_ids)) == 1 and record.metrics.first_token_time is None:
                 record.metrics.first_token_time = new.time
-            if completion.logprobs is not None:
-                completion.logprobs.append(self._logprobs(token, scores[row], params.detokenize))
-                completion.cumulative_logprob += scores[row].logprob
+            if scores and completion.logprobs is not None:
+                score = scores.at(row)
+                completion.logprobs.append(self._logprobs(token, score, params.detokenize))
+                completion.cumulative_logprob += score.logprob
             if (detokenizer := completion.detokenizer) is None:
                 continue
             if row in stop_rows:
                 if params.include_stop_str_in_output:
                     detokenizer.add(token, may_stop=False)
             elif stop := detokenizer.add(token, length > params.min_tokens):
-                self._note(record, completion, Ended(sample_id, "stop", stop))
-                stopped.append(sample_id)
+                self._note(record, completion, Ended(completion.sample_id, "stop", stop))
+                stopped.append(completion.sample_id)
         return stopped
 
     def _note(
@@ -201,6 +208,9 @@ class OutputBuilder:
     ) -> None:
         match update:
             case Admitted():
+                self._numbered.pop(completion.number, None)
+                completion.number = update.sample_number
+                self._numbered[completion.number] = record, completion
                 record.metrics.dp_rank = update.rank
                 if record.metrics.first_scheduled_time is None:
                     record.metrics.first_scheduled_time = update.time
@@ -214,6 +224,7 @@ class OutputBuilder:
             case Ended():
                 completion.finish(update.finish_reason, update.stop_reason)
                 del self._samples[update.sample_id]
+                self._numbered.pop(completion.number, None)
                 self._close_if_ended(record)
 
     def _close_if_ended(self, record: _Record) -> None:

@@ -1,10 +1,12 @@
 """All that crosses between the text and the step loop. Each is a plain value that pickles.
 
 A `PreparedRequest` goes in, and `Update`s come out in the order in which things happened. They name a sample
-by the id that the scheduler knows it by. Times are `time.monotonic()` values.
+by the id that the scheduler knows it by, and `NewTokens` by the number that `Admitted` gave it. A steady step
+is one `NewTokens`, whose arrays pickle as plain bytes. Times are `time.monotonic()` values.
 """
 
 import dataclasses
+from array import array
 from typing import Literal, NamedTuple
 
 from pagejax.runtime.values.outputs import FinishReason
@@ -55,8 +57,26 @@ class TokenScore(NamedTuple):
     top_ranks: list[int] | None = None  # if the alternatives are the request's own choice
 
 
+class ScoreColumns(NamedTuple):
+    """A `TokenScore` for each of many rows."""
+
+    logprobs: "array[float]"
+    ranks: "array[int]"
+    top_edges: "array[int]"  # a row's alternatives lie between its own entry and the next
+    top_ids: "array[int]"
+    top_logprobs: "array[float]"
+    own_choices: dict[int, TokenScore]  # by row, where the request named its alternatives
+
+    def at(self, row: int) -> TokenScore:
+        top = slice(self.top_edges[row], self.top_edges[row + 1])
+        return self.own_choices.get(row) or TokenScore(
+            self.logprobs[row], self.ranks[row], self.top_ids[top].tolist(), self.top_logprobs[top].tolist()
+        )
+
+
 class Admitted(NamedTuple):
     sample_id: str
+    sample_number: int  # unlike the id, it is never used again
     rank: int
     num_cached_tokens: int
     time: float
@@ -76,9 +96,9 @@ class PromptScored(NamedTuple):
 class NewTokens(NamedTuple):
     """One step's tokens, as columns. A sample with accepted drafts has several rows."""
 
-    sample_ids: list[str]
-    token_ids: list[int]
-    scores: dict[int, TokenScore]  # by row, where logprobs were asked for
+    sample_numbers: "array[int]"
+    token_ids: "array[int]"
+    scores: ScoreColumns | None  # if any row asked for logprobs
     stop_rows: set[int]  # these tokens end their sample, and are no part of its text
     weight_version: int
     time: float

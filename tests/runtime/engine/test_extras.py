@@ -87,23 +87,23 @@ def test_a_bad_constraint_is_refused(llm, constraint):
 
 
 def test_the_drafter_continues_the_latest_match_and_rests_after_a_miss():
-    assert NgramDrafter([1, 2, 3, 4, 5, 9, 1, 2], 3).propose([3]) == [4, 5, 9]
-    assert NgramDrafter([7, 8, 7, 8], 3).propose([7]) == [8, 7, 8]
-    assert NgramDrafter([1, 2, 3], 3).propose([4]) == []
-    assert NgramDrafter([256, 512, 768, 0, 1, 2], 3).propose([3]) == []  # the same bytes, shifted by one
-    drafter = NgramDrafter([5, 5, 5], 1)
+    assert NgramDrafter(3).propose([1, 2, 3, 4, 5, 9, 1, 2, 3]) == [4, 5, 9]
+    assert NgramDrafter(3).propose([7, 8, 7, 8, 7]) == [8, 7, 8]
+    assert NgramDrafter(3).propose([1, 2, 3, 4]) == []
+    assert NgramDrafter(3).propose([256, 512, 768, 0, 1, 2, 3]) == []  # the same bytes, shifted by one
+    drafter = NgramDrafter(1)
     drafter.record(num_accepted=0)
-    assert [drafter.propose([5]), drafter.propose([5, 5])] == [[], [5]]
+    assert [drafter.propose([5] * 4), drafter.propose([5] * 5)] == [[], [5]]
 
 
 def test_good_drafts_earn_shorter_matches_until_misses_use_that_up():
-    drafter = NgramDrafter([1, 2, 3, 4, 9, 1], 2)
-    assert drafter.propose([2]) == []
+    drafter, tokens = NgramDrafter(2), [1, 2, 3, 4, 9, 1, 2]
+    assert drafter.propose(tokens) == []
     drafter.record(num_accepted=3)
     drafter.record(num_accepted=0)
-    assert drafter.propose([2]) == [3, 4]
+    assert drafter.propose(tokens) == [3, 4]
     drafter.record(num_accepted=0)
-    assert [drafter.propose([2]), drafter.propose([2])] == [[], []]
+    assert [drafter.propose(tokens), drafter.propose(tokens)] == [[], []]
 
 
 @pytest.mark.slow

@@ -22,7 +22,8 @@ PARAMS = [
 
 class OnlyValues(pickle.Unpickler):
     def find_class(self, module, name):
-        assert module.startswith(("pagejax.runtime.values.", "pagejax.scheduler.request")), (module, name)
+        is_value = module.startswith(("pagejax.runtime.values.", "pagejax.scheduler.request"))
+        assert is_value or module == "array", (module, name)
         return super().find_class(module, name)
 
 
