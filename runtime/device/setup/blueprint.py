@@ -107,18 +107,19 @@ def draw_up(
     )
     if params is not None:
         source = source.with_forms_of(by_name(params))
+    wanted_len = sizing.wanted_model_len(options, source.shape)
+    source = source.with_context(wanted_len)
     target = choose_target(options, make_mesh(options, devices), source.dtype)
     model = source.bind(target.mesh, target.dtype, options.enable_expert_parallel, options.quantization)
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     module = step_form.module(step_form.abstract)
-    wanted_len = sizing.wanted_model_len(options, source.shape)
     batch = sizing.batch_sizes(options, target, wanted_len)
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {
         "other arrays": in_use,
         "weights": bytes_to_place(model.abstract_params, params, step_form),
-        "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1]),
+        "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1], target.dtype),
         "a dequantised weight": memory.dequantized_bytes(module.params),
     }
     budget = memory.Budget(options, target.platform, limit, taken)

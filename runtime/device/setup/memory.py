@@ -106,10 +106,12 @@ def size_pool(budget: Budget, cache: CachePlan, batch: BatchSizes, wanted_len: i
     return Pool(num_pages, num_host_pages, min(wanted_len, num_tokens))
 
 
-def activation_bytes(options: EngineOptions, shape: ModelShape, largest: Bucket) -> int:
+def activation_bytes(options: EngineOptions, shape: ModelShape, largest: Bucket, dtype: np.dtype) -> int:
     """An upper estimate of the peak on one device."""
-    num_tokens = largest.num_tokens * (options.data_parallel_size if options.enable_expert_parallel else 1)
-    layer = 4 * num_tokens * (3 * shape.activation_width + 8 * shape.hidden_size)
+    # Experts may see the tokens of all ranks, but only in the model's dtype. A rank's own may be in float32.
+    num_ranks = options.data_parallel_size if options.enable_expert_parallel else 1
+    width = 3 * shape.activation_width + 8 * shape.hidden_size
+    layer = max(4, num_ranks * dtype.itemsize) * largest.num_tokens * width
     logits = 4 * max(largest.num_rows, SCORE_ROWS) * shape.vocab_size
     return layer + 8 * logits  # the token tables, and the sampler's stages for two steps in flight
 

@@ -8,13 +8,23 @@ import pytest
 from jax.nn import log_softmax
 
 from pagejax.models import load_model, open_model
-from tests.models.reference import CASES, FIXTURES, REAL_MODELS, TOKEN_IDS, assert_matches_transformers
+from tests.models.reference import (
+    CASES,
+    FIXTURES,
+    REAL_MODELS,
+    RECENT_CASES,
+    TOKEN_IDS,
+    assert_matches_transformers,
+)
 from tests.models.running import paged_logits
 from tests.models.tiers import slow, slow_except
 from tests.support.tiny import FAMILIES, write_json
 
 
-@pytest.mark.parametrize("case", slow_except(["gemma2", "yarn_rope_attn_factor"], CASES))
+@pytest.mark.parametrize(
+    "case",
+    slow_except(["gemma2", "yarn_rope_attn_factor"], [case for case in CASES if case not in RECENT_CASES]),
+)
 def test_dense_forward(case, case_folder):
     assert_matches_transformers(load_model(case_folder(case))(TOKEN_IDS[None])[0], case)
 
