@@ -9,8 +9,10 @@ import jax
 import pytest
 
 from pagejax import SamplingParams, StructuredOutputsParams
+from pagejax.models import load_model
 from tests.support.engines import drain, generate, prompt, small_llm
 from tests.support.quantized import dequantized
+from tests.support.tiny import write_tiny_checkpoint
 
 ENGINE_CHOICES = {
     "data_parallel_size": [1, 2],
@@ -21,6 +23,8 @@ ENGINE_CHOICES = {
     "fuse_weights": [False, True],
     "quantization": ["fp8", "int8", "int4", None],
 }
+# By seed: a window, and a recurrent state. The other seeds get Llama.
+FAMILIES = {2: "gpt_oss", 3: "qwen3_5_text"}
 PATTERN = "[x-z#]{3,8}!"
 
 
@@ -48,11 +52,16 @@ def content(output):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_no_combination_changes_an_answer(folder, llm, dense, seed):
+def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
     rng = random.Random(seed)
     options = {name: rng.choice(values) if seed else values[-1] for name, values in ENGINE_CHOICES.items()}
+    if family := FAMILIES.get(seed):
+        folder = write_tiny_checkpoint(tmp_path, family)
+        dense = load_model(folder)
+    if family == "qwen3_5_text":
+        options["num_speculative_tokens"] = 0  # which a recurrent state refuses
     engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
-    if options["quantization"]:
+    if options["quantization"] or family:
         llm = small_llm(folder, num_pages=128, params=dequantized(engine.params))
     requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
     finished = {}
