@@ -9,6 +9,7 @@ from pagejax.models.config import ModelShape
 from pagejax.models.context import token_by_token
 from pagejax.models.layer_cache import PagedKV, PagedLatent, RecurrentState, SharedKV, StateArray
 from pagejax.models.lora.adapters import add_lora, merge_lora, with_lora
+from pagejax.models.lora.peft_files import load_lora, save_lora
 from pagejax.models.registry import register_model
 from pagejax.models.saving import save_checkpoint
 from pagejax.models.source import BoundModel, ModelSource, load_model, open_model
@@ -28,11 +29,13 @@ __all__ = [
     "SharedKV",
     "StateArray",
     "add_lora",
+    "load_lora",
     "load_model",
     "merge_lora",
     "open_model",
     "register_model",
     "save_checkpoint",
+    "save_lora",
     "token_by_token",
     "with_lora",
 ]

@@ -52,7 +52,9 @@ def build_abstract_module(config: dict[str, Any]) -> tuple[CausalLM, Family | No
         return _build_registered(family.architecture, config), None
     description = family.describe(fields)
     _check_model_type(family, description, fields)
-    return nnx.eval_shape(lambda: Decoder(description)), family
+    module = nnx.eval_shape(lambda: Decoder(description))
+    module.architecture = family.architecture
+    return module, family
 
 
 def _find_family(names: list[str], fields: Fields) -> Family:

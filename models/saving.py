@@ -65,9 +65,9 @@ def save_checkpoint(
 
     try:
         with contextlib.ExitStack() as cleanup:
-            _in_first_process(begin, target)
+            in_first_process(begin, target)
             write_params(work / "new" / _PARAMS, unflatten(arrays_of(weights)))
-            _in_first_process(finish, target)
+            in_first_process(finish, target)
     except OSError as error:
         raise ValueError(f"Cannot write the checkpoint {target}: {error}.") from error
 
@@ -100,7 +100,7 @@ def _refuse_existing(target: Path, overwrite: bool) -> None:
         raise ValueError(f"{target} already holds a checkpoint. Choose another folder, or set overwrite.")
 
 
-def _in_first_process(step: Callable[[], None], target: Path) -> None:
+def in_first_process(step: Callable[[], None], target: Path) -> None:
     """The other processes wait for it, and fail if it does."""
     failure: Exception | None = None
     if jax.process_index() == 0:

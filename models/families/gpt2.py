@@ -72,5 +72,11 @@ GPT2 = Family(
     architecture="GPT2LMHeadModel",
     model_type="gpt2",
     describe=describe,
-    tensor_names=TensorNames(renames=_RENAMES, unused=r"\.attn\.(masked_)?bias$", transposed=r"_proj\."),
+    tensor_names=TensorNames(
+        renames=_RENAMES,
+        unused=r"\.attn\.(masked_)?bias$",
+        transposed=r"_proj\.",
+        joined=(".c_attn",),
+        prefix="transformer.",
+    ),
 )

@@ -34,5 +34,5 @@ PHI3 = Family(
     architecture="Phi3ForCausalLM",
     model_type="phi3",
     describe=describe,
-    tensor_names=TensorNames(renames=LLAMA_RENAMES),
+    tensor_names=TensorNames(renames=LLAMA_RENAMES, joined=(".qkv_proj", ".gate_up_proj")),
 )

@@ -28,8 +28,11 @@ def describe_with_experts(fields: Fields) -> DecoderConfig:
     return with_shared_expert(hybrid_decoder(fields), fields)
 
 
+_NAMES = replace(QWEN3_NEXT.tensor_names, joined=(".linear_attn.in_proj_qkv",))
 QWEN3_5 = tuple(
-    replace(QWEN3_NEXT, architecture=architecture, model_type=model_type, describe=reader)
+    replace(
+        QWEN3_NEXT, architecture=architecture, model_type=model_type, describe=reader, tensor_names=_NAMES
+    )
     for architecture, model_type, reader in (
         ("Qwen3_5ForCausalLM", "qwen3_5_text", describe),
         ("Qwen3_5ForConditionalGeneration", "qwen3_5", describe),

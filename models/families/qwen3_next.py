@@ -19,9 +19,9 @@ from pagejax.models.loading.tensor_names import Fusions
 _LAYER_TYPES = ("full_attention", "linear_attention")
 _MAX_TAPS = 64
 _RENAMES = {
+    "linear_attn.out_proj": "linear_attn.o_proj",
     "linear_attn": "self_attn",
     **{f"in_proj_{name}": f"{name}_proj" for name in "zba"},
-    "out_proj": "o_proj",
     "shared_expert": "shared_experts",
     "shared_expert_gate": "shared_gate",
 }
@@ -121,6 +121,7 @@ QWEN3_NEXT = Family(
         _RENAMES,
         unused=r"^(mtp|visual)\.",
         fused=_fusions,
+        joined=(".linear_attn.in_proj_qkvz", ".linear_attn.in_proj_ba"),
         mixer_name=lambda layer: "linear_attn" if isinstance(layer.mixer, DeltaHeads) else "self_attn",
     ),
 )

@@ -78,7 +78,7 @@ def _read_index(folder: Path) -> dict[str, str]:
 def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: True) -> Tensors:
     """Each tensor by its stored name. Reads headers, and values only where two copies must agree."""
     index, paths = _read_index(folder), weight_files(folder)
-    files = {path: _open_file(path, is_used) for path in paths}
+    files = {path: open_file(path, is_used) for path in paths}
     tensors: Tensors = {}
     for path, held in files.items():
         for name, tensor in held.items():
@@ -94,7 +94,7 @@ def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: Tru
                 )
     if (single := folder / SINGLE_FILE) not in paths and single.exists():
         # transformers would take the single file and vLLM the shards.
-        copies = _open_file(single, is_used)
+        copies = open_file(single, is_used)
         if not all(name in tensors and copy.equals(tensors[name]) for name, copy in copies.items()):
             raise ValueError(
                 f"{folder} holds two different sets of weights: {SINGLE_FILE}, and the shards of "
@@ -103,7 +103,7 @@ def open_tensors(folder: Path, is_used: Callable[[str], bool] = lambda name: Tru
     return tensors
 
 
-def _open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
+def open_file(path: Path, is_used: Callable[[str], bool]) -> Tensors:
     if not path.exists():
         if path.name == SINGLE_FILE and any(path.parent.glob("model-*.safetensors")):
             raise ValueError(f"{path.parent} has shards, but {INDEX_FILE} is missing. Download it again.")

@@ -34,6 +34,8 @@ class TensorNames:
     fused: Callable[[DecoderConfig], Fusions] = lambda config: {}  # beside or in place of `_usual_fusions`
     experts_in: str = "mlp"  # the part of a layer that has the experts
     mixer_name: Callable[[LayerConfig], str] | None = None  # what self_attn is stored as, if layers differ
+    joined: tuple[str, ...] = ()  # ends of the names of transformers' modules that hold several of our layers
+    prefix: str = "model."  # of those names
 
     def is_used(self, stored_name: str) -> bool:
         name = _WRAPPERS.sub("", stored_name)
@@ -52,6 +54,18 @@ class TensorNames:
         if self.mixer_name and ".self_attn." in layer and (found := _LAYER.match(layer)):
             names = [name for name in names if f".{self.mixer_name(config.layers[int(found[1])])}." in name]
         return [name[1:-1] for name in dict.fromkeys(names)]
+
+    def module_name(self, layer: str, config: DecoderConfig) -> str:
+        """The module of transformers that holds this Linear of the decoder, without `prefix`."""
+        names = self.stored_names(layer, config)
+        alone = [name for name in names if self._renamed(name) == f".{layer}."]
+        return ([name for name in names if name.endswith(self.joined)] or alone)[-1]
+
+    def layers_in(self, module: str, num_rows: int, config: DecoderConfig) -> dict[str, np.ndarray]:
+        """The decoder's layers within a module of transformers, and which of its outputs each has."""
+        rows = StoredTensor((num_rows,), "I64", lambda index: np.arange(num_rows)[index])
+        parts = _unfused(self._renamed(module), rows, self._fusions(config))
+        return {name: part.whole() for name, part in parts.items()}
 
     def _renamed(self, stored_name: str) -> str:
         """With a dot at each end."""

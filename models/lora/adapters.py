@@ -94,7 +94,7 @@ def add_lora(
     if nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):
         raise ValueError("This model has an adapter already. Use merge_lora or with_lora(model, None) first.")
     linears = adaptable_layers(model)
-    names = _targets(list(linears), target_modules)
+    names = targets(list(linears), target_modules)
     ranks, alphas = rank_pattern or {}, alpha_pattern or {}
     for field, patterns in (("rank_pattern", ranks), ("alpha_pattern", alphas)):
         for pattern in patterns:
@@ -232,7 +232,7 @@ def placed(layers: Layers, model: CausalLM) -> Layers:
     return on_devices
 
 
-def _targets(names: list[str], wanted: str | Sequence[str]) -> list[str]:
+def targets(names: list[str], wanted: str | Sequence[str]) -> list[str]:
     if wanted == ALL_LINEAR:
         return names
     chosen = set()
