@@ -25,6 +25,7 @@ _TARGETS = {
     MAIN: (
         "pagejax_linear",
         "pagejax_grouped",
+        "pagejax_low_rank",
         "pagejax_attention",
         "pagejax_convolution",
         "pagejax_delta_rule",

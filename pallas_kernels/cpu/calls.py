@@ -43,6 +43,20 @@ def grouped(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Arr
     return _call("pagejax_grouped", (len(x), weights.shape[2]), x.astype(jnp.float32), weights, sizes)
 
 
+def serves_low_rank(a: jax.Array, bs: Sequence[jax.Array]) -> bool:
+    fits = all(factor.shape[-1] % _LANES == 0 for factor in (a, *bs))
+    return fits and a.dtype in (jnp.float32, jnp.bfloat16) and is_enabled()
+
+
+def add_low_rank(
+    x: jax.Array, y: jax.Array, slots: jax.Array, ranks: jax.Array, a: jax.Array, bs: Sequence[jax.Array]
+) -> jax.Array:
+    """The float32 result of `matmul.low_rank.add_low_rank`, written over `y`."""
+    y = y.astype(jnp.float32)
+    call = jax.ffi.ffi_call("pagejax_low_rank", jax.typeof(y), input_output_aliases={0: 0})
+    return call(y, x.astype(jnp.float32), slots, ranks, a, *bs)
+
+
 def serves_attention(head_dim: int, value_dim: int) -> bool:
     return head_dim % _LANES == value_dim % _LANES == 0 and is_enabled()
 

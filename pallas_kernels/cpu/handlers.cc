@@ -3,6 +3,7 @@
 #include "attention_many_heads.h"
 #include "grouped.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "parallel.h"
 #include "recurrent.h"
 
@@ -39,6 +40,33 @@ void RunGrouped(ffi::ThreadPool& pool, const F32& x, const ffi::AnyBuffer& weigh
 ffi::Error GroupedCall(ffi::ThreadPool pool, F32 x, ffi::AnyBuffer weights, S32 sizes, ffi::Result<F32> out) {
   const auto run = weights.element_type() == ffi::F32 ? RunGrouped<float> : RunGrouped<BFloat16>;
   run(pool, x, weights, sizes, *out);
+  return ffi::Error::Success();
+}
+
+template <typename Weight>
+void RunLowRank(ffi::ThreadPool& pool, const F32& x, const S32& slots, const S32& ranks, const ffi::AnyBuffer& a,
+                const ffi::RemainingArgs& bs, F32& y) {
+  const int64_t num_parts = bs.size(), max_rank = a.dimensions()[2], depth = a.dimensions()[3];
+  LowRank<Weight> kernel{x.typed_data(), y.typed_data(), depth, y.dimensions()[1]};
+  kernel.Sort(slots.typed_data(), slots.element_count(), a.dimensions()[0]);
+  for (int64_t part = 0, column = 0; part < num_parts; ++part) {
+    const ffi::AnyBuffer b = *bs.get<ffi::AnyBuffer>(part);
+    const int64_t width = b.dimensions()[2];
+    kernel.Plan(slots.typed_data(), [&](int64_t slot) -> typename LowRank<Weight>::Task {
+      return {static_cast<const Weight*>(a.untyped_data()) + (slot * num_parts + part) * max_rank * depth,
+              static_cast<const Weight*>(b.untyped_data()) + slot * max_rank * width,
+              std::min<int64_t>(ranks.typed_data()[slot * num_parts + part], max_rank), column, width};
+    });
+    column += width;
+  }
+  if (!kernel.tasks.empty()) ParallelFor(pool, kernel.tasks.size(), kernel.work / kWorkPerThread, kernel);
+}
+
+// The first argument is `y`, which aliases the result.
+ffi::Error LowRankCall(ffi::ThreadPool pool, F32, F32 x, S32 slots, S32 ranks, ffi::AnyBuffer a,
+                       ffi::RemainingArgs bs, ffi::Result<F32> y) {
+  const auto run = a.element_type() == ffi::F32 ? RunLowRank<float> : RunLowRank<BFloat16>;
+  run(pool, x, slots, ranks, a, bs, *y);
   return ffi::Error::Success();
 }
 
@@ -153,6 +181,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pagejax_grouped, GroupedCall,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_low_rank, LowRankCall,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pagejax_attention, AttentionCall,
                               ffi::Ffi::Bind()
