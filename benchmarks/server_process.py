@@ -58,6 +58,11 @@ class ServerProcess:
     def log(self) -> str:
         return self._log_path.read_text(errors="replace")
 
+    def children(self) -> list[int]:
+        """The process ids of its API servers."""
+        pid = self.process.pid
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
     def __enter__(self) -> Self:
         self._wait_for_line("Serving .* on http")
         return self

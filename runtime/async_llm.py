@@ -1,4 +1,4 @@
-"""The engine on a thread of its own, for asyncio programs and the server."""
+"""The engine on a thread of its own, for asyncio programs."""
 
 from __future__ import annotations
 
@@ -30,6 +30,13 @@ _logger = logging.getLogger(__name__)
 
 class QueueFullError(RuntimeError):
     """The request was the least urgent in a full queue. It may be sent again later."""
+
+    @classmethod
+    def at(cls, limit: int) -> Self:
+        return cls(
+            f"The queue is full: {limit} sequences wait, none less urgent than this request. "
+            "Send it again later."
+        )
 
 
 class EngineStoppedError(RuntimeError):
@@ -283,11 +290,7 @@ class AsyncLLM:
         while self._max_waiting is not None and self.engine.num_waiting > self._max_waiting:
             request_id = self.engine.last_waiting_request()
             assert request_id is not None
-            message = (
-                f"The queue is full: {self._max_waiting} sequences wait, none less urgent than this request. "
-                "Send it again later."
-            )
-            self._fail(self._streams[request_id], QueueFullError(message))
+            self._fail(self._streams[request_id], QueueFullError.at(self._max_waiting))
         with self._lock:
             self.stats = self.engine.stats()
         for output in outputs:

@@ -10,7 +10,7 @@ import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from absl import flags
 
@@ -86,7 +86,7 @@ class _Parser:
         self._keys: dict[str, str] = {}  # by flag file
         self._flags_have_ended = False
         self._open_list: str | None = None  # the flag to which a word would now be added
-        self._words: list[tuple[list[str], str]] = []  # each with the value that it belongs to
+        self._words: list[tuple[Any, str]] = []  # each with the value that it belongs to
 
     def read(self, arguments: Iterable[_Argument]) -> None:
         remaining = iter(arguments)

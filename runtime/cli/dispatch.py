@@ -59,11 +59,12 @@ def _run(command: str, arguments: list[str]) -> None:
     from absl import flags
 
     from pagejax.runtime.cli.arguments import format_help, parse
+    from pagejax.runtime.cli.logs import log_to_stderr
 
     module = importlib.import_module(f"pagejax.runtime.cli.{_COMMANDS[command].module}")
     flag_values = flags.FlagValues()  # its own, so that importing pagejax never touches absl's global ones
     module.define_flags(flag_values)
-    _log_to_stderr()
+    log_to_stderr()
     try:
         if (positional := parse(arguments, flag_values)) is None:
             print(format_help(module.__doc__ or "", flag_values))
@@ -84,17 +85,6 @@ def _prepare_streams() -> None:
 
 def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-
-def _log_to_stderr() -> None:
-    import logging
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("pagejax")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -12,7 +12,7 @@ from pagejax.runtime.values.vllm_settings import Already
 HIDDEN = "Alias for"  # how absl starts the help of a flag that --help leaves out
 
 
-class _Parser(flags.ArgumentParser):  # type: ignore[misc]
+class _Parser(flags.ArgumentParser):  # type: ignore[type-arg]
     def __init__(self, parse: Callable[[str], Any]) -> None:
         self._parse = parse
 
@@ -20,7 +20,7 @@ class _Parser(flags.ArgumentParser):  # type: ignore[misc]
         return self._parse(argument) if isinstance(argument, str) else argument
 
 
-class JsonFlag(flags.Flag):  # type: ignore[misc]
+class JsonFlag(flags.Flag):  # type: ignore[type-arg]
     """An object. `--name.key=value` sets one of its keys."""
 
     def __init__(self, name: str, help_text: str) -> None:
@@ -39,7 +39,7 @@ class JsonFlag(flags.Flag):  # type: ignore[misc]
         self.present += 1
 
 
-class WordsFlag(flags.Flag):  # type: ignore[misc]
+class WordsFlag(flags.Flag):  # type: ignore[type-arg]
     """A list. Words that follow its value are further values, as in vLLM."""
 
     def __init__(self, name: str, help_text: str, split: Callable[[str], list[str]]) -> None:
@@ -69,7 +69,11 @@ def define(flag_values: flags.FlagValues, name: str, kind: type, default: Any, h
     if kind is dict:
         flag_values[name] = JsonFlag(name, help_text)
         return
-    definers = {str: flags.DEFINE_string, int: flags.DEFINE_integer, float: flags.DEFINE_float}
+    definers: dict[type, Any] = {
+        str: flags.DEFINE_string,
+        int: flags.DEFINE_integer,
+        float: flags.DEFINE_float,
+    }
     definers.get(kind, flags.DEFINE_bool)(name, default, help_text, flag_values=flag_values)
 
 

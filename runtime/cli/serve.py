@@ -5,6 +5,7 @@ pagejax serve HuggingFaceTB/SmolLM2-135M-Instruct --port=8000
 
 import os
 import socket
+import sys
 
 from absl import flags
 
@@ -33,9 +34,11 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         start_engine(options)  # a follower serves no HTTP, and never returns from this
     check_outputs(flag_values, {"--trace_file": options.trace_file}, model_folders(options))
     with _listen(flag_values.host, flag_values.port) as listener:
-        from pagejax.runtime.server.lifecycle import serve  # late, so that --help need not wait for FastAPI
+        from pagejax.runtime.server.processes.supervisor import serve  # late, so that --help need not wait
 
-        serve(listener, lambda: start_engine(options), own, signals.defer)
+        # -P, so that no file in the working directory stands in for a module.
+        command = [sys.executable, "-P", "-m", "pagejax.runtime.cli.api_server"]
+        serve(listener, lambda: start_engine(options), own, signals.defer, command)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -25,6 +25,7 @@ _PLAIN: dict[str, tuple[type, str]] = {  # each is the field of its name
     "ssl_cert_reqs": (int, "2 demands a client's certificate, and 1 checks one that is given."),
     "allow_credentials": (bool, "CORS: let browsers send cookies."),
     "min_priority": (int, "The most urgent priority that a client may claim. Lower is more urgent."),
+    "api_server_count": (int, "Processes for text and HTTP, beside that of the step loop."),
     "max_waiting_requests": (int, "Sequences that may wait to start. The least urgent beyond get a 429."),
     "max_request_bytes": (int, "The largest request body."),
     "max_stored_response_bytes": (int, "Memory for previous_response_id. 0 stores nothing."),
@@ -55,7 +56,8 @@ _LISTS = {
     "allowed_headers": "CORS: their headers. Default: all.",
     "disable_access_log_for_endpoints": "Routes to leave out of the log. Default: /health, /metrics, /load.",
 }
-_LEAST = {"max_waiting_requests": 1, "max_request_bytes": 1, "min_priority": 1 - 2**63}  # else 0
+_LEAST = dict.fromkeys(["api_server_count", "max_waiting_requests", "max_request_bytes"], 1)  # else 0
+_LEAST["min_priority"] = 1 - 2**63
 
 
 def define_server_flags(flag_values: flags.FlagValues) -> None:

@@ -16,10 +16,9 @@ from pagejax.runtime.device.weights import UnavailableError, Weights
 from pagejax.runtime.engine.step_loop import StepLoop, make_router
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.chat_settings import ChatSettings
-from pagejax.runtime.text.grammar import GrammarCompiler
-from pagejax.runtime.text.intake import Intake, Limits, Prompt
-from pagejax.runtime.text.output_builder import OutputBuilder
-from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.text.front import Front
+from pagejax.runtime.text.intake import Prompt
+from pagejax.runtime.values.facts import EngineFacts
 from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
@@ -79,23 +78,20 @@ class Engine:
         self.num_ranks = blueprint.target.num_ranks
         router = make_router(blueprint)
 
-        self.tokenizer = (
-            None if options.skip_tokenizer_init else Tokenizer(options.tokenizer or source.folder)
+        facts = EngineFacts(
+            options=options,
+            scheduler=router.config,
+            tokenizer=None if options.skip_tokenizer_init else options.tokenizer or str(source.folder),
+            eos_token_ids=tuple(source.eos_token_ids),
+            generation_config=source.generation_config,
+            vocab_size=self.vocab_size,
+            max_model_len=self.max_model_len,
+            max_logprobs=blueprint.max_logprobs,
+            num_ranks=self.num_ranks,
         )
-        eos = {*source.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
-        eos_token_ids = frozenset(token for token in eos if token is not None and token < self.vocab_size)
-        grammars = GrammarCompiler(self.tokenizer, self.vocab_size, eos_token_ids)
-        limits = Limits(
-            self.vocab_size,
-            self.max_model_len,
-            eos_token_ids,
-            self.num_ranks,
-            options.scheduling_policy,
-            blueprint.max_logprobs,
-        )
-        self._intake = Intake(limits, self.tokenizer, grammars, router.check)
-        self.prepare_request = self._intake.prepare
-        self._outputs = OutputBuilder(self.tokenizer)
+        self.front = front = Front(facts, router)
+        self.tokenizer, self._outputs = front.tokenizer, front.outputs
+        self.prepare_request = front.intake.prepare
 
         # Last, so that whatever can be refused has been before any weight is read.
         check_devices(blueprint)
@@ -105,9 +101,14 @@ class Engine:
             processes.check_same_weights(self.weights.for_step())
         self.runner = make_runner(blueprint)
         self.runner.allocate()
-        self._loop = StepLoop(blueprint, router, self.weights, self.runner, grammars, trace)
+        self._loop = StepLoop(blueprint, router, self.weights, self.runner, front.grammars, trace)
         self._is_closed = False
         _logger.info("%s", blueprint.summary())
+
+    @property
+    def loop(self) -> StepLoop:
+        """For the server, whose fronts are in other processes."""
+        return self._loop
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -168,7 +169,7 @@ class Engine:
     def warm_up(self, show_progress: bool = True) -> None:
         """Compiles every program now, rather than when a batch first needs it."""
         self._check_open()
-        self._intake.warm_up()
+        self.front.intake.warm_up()
         self.runner.warm_up(show_progress)
 
     @property

@@ -9,13 +9,11 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
 import pagejax
 from pagejax.errors import InvalidRequestError
-from pagejax.runtime.async_llm import AsyncLLM
 from pagejax.runtime.server.anthropic.answer import MessageAnswer, count_tokens
 from pagejax.runtime.server.anthropic.schemas import CountTokensRequest, MessagesRequest
 from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
@@ -31,9 +29,11 @@ from pagejax.runtime.server.openai.schemas import (
     TokenizeRequest,
 )
 from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.server.processes.loop_client import LoopClient
+from pagejax.runtime.server.processes.shared import SharedProxy
 from pagejax.runtime.server.responses.answer import ResponseAnswer
 from pagejax.runtime.server.responses.schemas import ResponsesRequest
-from pagejax.runtime.server.responses.store import ResponseStore
+from pagejax.runtime.server.responses.store import not_found
 from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.server.wire.body import Body, Precheck, parse_body, read_body
 from pagejax.runtime.server.wire.generation import Generation
@@ -50,7 +50,7 @@ Sampling = TypeVar("Sampling", bound=SamplingRequest)
 
 @dataclasses.dataclass(frozen=True)
 class _Backend:
-    llm: AsyncLLM
+    client: LoopClient
     model: ServedModel
     metrics: Metrics
 
@@ -58,11 +58,10 @@ class _Backend:
 class App:
     """The ASGI application. It answers 503 until `attach` gives it a warmed-up engine."""
 
-    def __init__(self, options: ServerOptions) -> None:
-        self._options = options
+    def __init__(self, options: ServerOptions, shared: SharedProxy) -> None:
+        self._options, self._shared = options, shared
         self._backend: _Backend | None = None
         self._created = int(time.time())
-        self._store = ResponseStore(options.max_stored_response_bytes)
         # Large bodies queue among themselves, so they never hold up a small one.
         self._large_bodies = concurrent.futures.ThreadPoolExecutor(2, "pagejax-large-bodies")
         # Enough threads that a few slow grammars hold up no urgent request.
@@ -89,15 +88,18 @@ class App:
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)
 
-    def attach(self, llm: AsyncLLM, model: ServedModel) -> None:
-        self._backend = _Backend(llm, model, Metrics(llm, model.name, self._options.metrics_prefix))
+    def attach(self, client: LoopClient, model: ServedModel) -> Metrics:
+        self._backend = _Backend(
+            client, model, Metrics(model.facts, model.name, self._options.metrics_prefix)
+        )
+        return self._backend.metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._api(scope, receive, send)
 
     def count_response(self, status: int) -> None:
         if self._backend is not None:
-            self._backend.metrics.responses.labels(status).inc()
+            self._backend.metrics.count_response(status)
 
     @property
     def _ready(self) -> _Backend:
@@ -117,14 +119,16 @@ class App:
         return await self._generate(request, ChatRequest, ChatAnswer, self._few_pieces("messages"))
 
     async def _responses(self, request: Request) -> Response:
-        prepare = functools.partial(ResponseAnswer, store=self._store)
+        prepare = functools.partial(ResponseAnswer, store=self._shared)
         return await self._generate(request, ResponsesRequest, prepare, self._few_pieces("input"))
 
     async def _stored_response(self, name: str) -> Response:
-        return Response(self._store.get(name, "response_id").response, media_type="application/json")
+        stored = await asyncio.to_thread(self._shared.get, name) or not_found(name, "response_id")
+        return Response(stored.response, media_type="application/json")
 
     async def _delete_response(self, name: str) -> Response:
-        self._store.delete(name)
+        if not await asyncio.to_thread(self._shared.delete, name):
+            not_found(name, "response_id")
         return json_response({"id": name, "object": "response", "deleted": True})
 
     async def _messages(self, request: Request) -> Response:
@@ -134,7 +138,7 @@ class App:
         return json_response(await self._off_loop(request, CountTokensRequest, count_tokens))
 
     def _few_pieces(self, field: str) -> Precheck:
-        limit = self._ready.model.engine.max_model_len
+        limit = self._ready.model.facts.max_model_len
         return lambda fields: check_num_pieces(fields.get(field), limit, field)
 
     async def _generate(
@@ -148,7 +152,7 @@ class App:
         answer = await self._off_loop(
             request, schema, lambda model, body: prepare(model, _with_headers(body, request)), precheck
         )
-        return AnswerResponse(backend.llm, answer, backend.metrics.observer(answer.priority, arrival_time))
+        return AnswerResponse(backend.client, answer, backend.metrics.observer(answer.priority, arrival_time))
 
     async def _off_loop(
         self,
@@ -174,7 +178,7 @@ class App:
         return json_response(await asyncio.to_thread(tokens.tokenizer_info, self._ready.model))
 
     async def _load(self) -> Response:
-        stats = self._ready.llm.stats
+        stats = self._ready.client.stats
         return json_response(
             {"server_load": stats.num_waiting + sum(rank.num_running for rank in stats.ranks)}
         )
@@ -190,19 +194,20 @@ class App:
         return model_card(self._ready.model, name, self._created)
 
     async def _reset_prefix_cache(self) -> Response:
-        await self._ready.llm.reset_prefix_cache()
+        await self._ready.client.call("reset_prefix_cache")
         return Response()
 
     async def _version(self) -> Response:
         return json_response({"version": pagejax.__version__})
 
     async def _health(self) -> Response:
-        self._ready.llm.check_health()
+        self._ready.client.check_health()
         return Response()
 
     async def _metrics(self) -> Response:
-        loop, registry = asyncio.get_running_loop(), self._ready.metrics.registry
-        text = await loop.run_in_executor(self._small_bodies, prometheus_client.generate_latest, registry)
+        metrics, stats = self._ready.metrics, self._ready.client.stats
+        own = metrics.tally()
+        text = await asyncio.to_thread(lambda: metrics.render(self._shared.exchange(own), stats))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -1,17 +1,28 @@
 """Prometheus metrics under vLLM's names, and the periodic log line."""
 
+import bisect
 import collections
 import dataclasses
+import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
-from pagejax.runtime.async_llm import AsyncLLM, Observer
+from pagejax.runtime.async_llm import Observer
+from pagejax.runtime.values.facts import EngineFacts
 from pagejax.runtime.values.outputs import EngineStats, RequestOutput, count_tokens
 from pagejax.scheduler import RankStats
+
+Tally = dict[tuple[str, ...], list[float]]
+"""By a series' name and labels: a counter's value, or a histogram's buckets and then its sum.
+
+Plain numbers cost a token less than the library's own counters, and those of several processes add up.
+"""
 
 MAX_PRIORITY_LABEL = 3  # clients choose priorities, so those further out share two labels
 
@@ -40,112 +51,136 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Series:
-    """The series of one rank and priority. Looking labels up for each token would cost more than the rest."""
-
-    counters: dict[str, Counter]
-    histograms: dict[str, Histogram]
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class _Progress:
+    """Of one request. It holds the series that each token adds to."""
+
+    rank: int
+    generated: list[float]
+    gaps: list[float]
     num_tokens: int = 0
     num_preemptions: int = 0
-    last_time: float | None = None
+    last_time: float = 0.0
 
 
-class Metrics(Collector):
-    def __init__(self, llm: AsyncLLM, model_name: str, prefix: str) -> None:
-        self._llm, self._model_name, self._prefix = llm, model_name, f"{prefix}:"
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
-        labels = ["model_name", "engine"]  # vLLM's name for the rank
-        self._counters = {
-            name: Counter(self._prefix + name, text, labels, registry=self.registry)
-            for name, text in _COUNTERS.items()
-        }
-        self._histograms = {
-            name: Histogram(
-                self._prefix + name, text, [*labels, "priority"], registry=self.registry, buckets=edges
-            )
-            for name, (text, edges) in _HISTOGRAMS.items()
-        }
-        self._finished = Counter(
-            self._prefix + "request_success",
-            "Ended samples.",
-            [*labels, "finished_reason"],
-            registry=self.registry,
-        )
-        self.responses = Counter(
-            self._prefix + "http_requests", "HTTP responses, by status.", ["status"], registry=self.registry
-        )
-        self._series: dict[tuple[int, str], _Series] = {}
-        for rank in range(llm.engine.num_ranks):
-            self._series_of(rank, "0")  # so that a scrape shows zeros before the first request
+class Metrics:
+    """Only `render` is for other threads than the event loop's."""
+
+    def __init__(self, facts: EngineFacts, model_name: str, prefix: str) -> None:
+        self._facts, self._model_name, self._prefix = facts, model_name, f"{prefix}:"
+        self._tally: Tally = {}
+        for rank in map(str, range(facts.num_ranks)):  # so that a scrape shows zeros before the first request
+            for key in (*((name, rank) for name in _COUNTERS), *((name, rank, "0") for name in _HISTOGRAMS)):
+                self._series(*key)
+
+    def tally(self) -> Tally:
+        return {key: values.copy() for key, values in self._tally.items()}
+
+    def count_response(self, status: int) -> None:
+        self._series("http_requests", str(status))[0] += 1
 
     def observer(self, priority: int, arrival_time: float) -> Observer:
         """Follows the engine requests of one HTTP request."""
         limit = MAX_PRIORITY_LABEL
         label = str(priority) if abs(priority) <= limit else f">{limit}" if priority > 0 else f"<{-limit}"
-        progress: dict[str, _Progress] = collections.defaultdict(_Progress)
-        return lambda output, steps: self._observe(
-            output, steps, progress[output.request_id], label, arrival_time
-        )
+        known: dict[str, _Progress] = {}
 
-    def _observe(
-        self, output: RequestOutput, steps: int, progress: _Progress, priority: str, arrival_time: float
-    ) -> None:
-        now, rank = time.monotonic(), output.metrics.dp_rank
-        if output.finished:
-            for sample in output.outputs:
-                self._finished.labels(
-                    self._model_name, "" if rank is None else rank, sample.finish_reason
-                ).inc()
-        num_tokens = count_tokens(output)
-        if rank is None or not (num_tokens or output.finished):
-            return
-        series = self._series_of(rank, priority)
-        counters, histograms = series.counters, series.histograms
-        if progress.last_time is None:
-            counters["prompt_tokens"].inc(len(output.prompt_token_ids))
-            counters["prefix_cache_queries"].inc(len(output.prompt_token_ids))
-            counters["prefix_cache_hits"].inc(output.num_cached_tokens)
-            if num_tokens:
-                histograms["time_to_first_token_seconds"].observe(now - arrival_time)
-                histograms["time_to_first_token_steps"].observe(steps)
-        elif num_tokens > progress.num_tokens:
-            histograms["inter_token_latency_seconds"].observe(now - progress.last_time)
-        counters["generation_tokens"].inc(num_tokens - progress.num_tokens)
-        if output.metrics.num_preemptions > progress.num_preemptions:
-            counters["num_preemptions"].inc(output.metrics.num_preemptions - progress.num_preemptions)
-            progress.num_preemptions = output.metrics.num_preemptions
-        progress.num_tokens, progress.last_time = num_tokens, now
-        if output.finished and all(sample.finish_reason != "abort" for sample in output.outputs):
+        def observe(output: RequestOutput, steps: int) -> None:
+            now, num_tokens, rank = time.monotonic(), count_tokens(output), output.metrics.dp_rank
+            progress = known.get(output.request_id)
+            if rank is not None and (num_tokens or output.finished):
+                if progress is None:
+                    progress = known[output.request_id] = self._begin(output, rank, label)
+                    if num_tokens:
+                        self._observe("time_to_first_token_seconds", rank, label, now - arrival_time)
+                        self._observe("time_to_first_token_steps", rank, label, steps)
+                elif num_tokens > progress.num_tokens:
+                    progress.gaps[bisect.bisect_left(_SECONDS, now - progress.last_time)] += 1
+                    progress.gaps[-1] += now - progress.last_time
+                if rank != progress.rank or output.metrics.num_preemptions > progress.num_preemptions:
+                    self._resume(progress, output, rank, label)
+                progress.generated[0] += num_tokens - progress.num_tokens
+                progress.num_tokens, progress.last_time = num_tokens, now
+            if output.finished:
+                self._end(output, label, arrival_time, now)
+
+        return observe
+
+    def _begin(self, output: RequestOutput, rank: int, priority: str) -> _Progress:
+        for name in ("prompt_tokens", "prefix_cache_queries"):
+            self._series(name, str(rank))[0] += len(output.prompt_token_ids)
+        self._series("prefix_cache_hits", str(rank))[0] += output.num_cached_tokens
+        return _Progress(rank, *self._token_series(rank, priority))
+
+    def _resume(self, progress: _Progress, output: RequestOutput, rank: int, priority: str) -> None:
+        num_preemptions = output.metrics.num_preemptions
+        self._series("num_preemptions", str(rank))[0] += num_preemptions - progress.num_preemptions
+        progress.rank, progress.num_preemptions = rank, num_preemptions
+        progress.generated, progress.gaps = self._token_series(rank, priority)
+
+    def _token_series(self, rank: int, priority: str) -> tuple[list[float], list[float]]:
+        gaps = self._series("inter_token_latency_seconds", str(rank), priority)
+        return self._series("generation_tokens", str(rank)), gaps
+
+    def _end(self, output: RequestOutput, priority: str, arrival_time: float, now: float) -> None:
+        rank, reasons = output.metrics.dp_rank, [str(sample.finish_reason) for sample in output.outputs]
+        for reason in reasons:
+            self._series("request_success", "" if rank is None else str(rank), reason)[0] += 1
+        if rank is not None and "abort" not in reasons:
             for name, value in _summary(output, arrival_time, now).items():
-                histograms[name].observe(value)
+                self._observe(name, rank, priority, value)
 
-    def _series_of(self, rank: int, priority: str) -> _Series:
-        if (rank, priority) not in self._series:
-            self._series[rank, priority] = _Series(
-                {name: c.labels(self._model_name, rank) for name, c in self._counters.items()},
-                {name: h.labels(self._model_name, rank, priority) for name, h in self._histograms.items()},
-            )
-        return self._series[rank, priority]
+    def _observe(self, name: str, rank: int, priority: str, value: float) -> None:
+        series = self._series(name, str(rank), priority)
+        series[bisect.bisect_left(_HISTOGRAMS[name][1], value)] += 1
+        series[-1] += value
 
-    def collect(self) -> Iterator[Metric]:
-        """What the engine counts itself."""
-        stats, model, labels = self._llm.stats, self._model_name, ["model_name", "engine"]
-        running = GaugeMetricFamily(
-            self._prefix + "num_requests_running", "Running sequences.", labels=labels
+    def _series(self, *key: str) -> list[float]:
+        if key not in self._tally:
+            self._tally[key] = [0.0] * (len(_HISTOGRAMS[key[0]][1]) + 2 if key[0] in _HISTOGRAMS else 1)
+        return self._tally[key]
+
+    def render(self, tallies: Mapping[int, Tally], stats: EngineStats) -> bytes:
+        """`tallies` has each of the server's processes, by its id."""
+        families = [*self._counted(tallies.values()), *self._of_engine(stats), *_of_processes(tallies)]
+        registry: Any = SimpleNamespace(collect=lambda: families)
+        return generate_latest(registry)
+
+    def _counted(self, tallies: Iterable[Tally]) -> Iterable[Metric]:
+        parts = collections.defaultdict(list)
+        for key, values in itertools.chain.from_iterable(tally.items() for tally in tallies):
+            parts[key].append(values)
+        prefix, labels = self._prefix, ["model_name", "engine"]  # vLLM's name for the rank
+        counters = {
+            name: CounterMetricFamily(prefix + name, text, labels=labels) for name, text in _COUNTERS.items()
+        }
+        counters["request_success"] = CounterMetricFamily(
+            prefix + "request_success", "Ended samples.", labels=[*labels, "finished_reason"]
         )
-        usage = GaugeMetricFamily(
-            self._prefix + "kv_cache_usage_perc", "Held share of the pages.", labels=labels
+        counters["http_requests"] = CounterMetricFamily(
+            prefix + "http_requests", "HTTP responses, by status.", labels=["status"]
         )
-        pages = GaugeMetricFamily(
-            self._prefix + "kv_cache_pages", "Pages by state.", labels=[*labels, "state"]
-        )
+        histograms = {
+            name: HistogramMetricFamily(prefix + name, text, labels=[*labels, "priority"])
+            for name, (text, _) in _HISTOGRAMS.items()
+        }
+        for (name, *own), rows in parts.items():
+            *counts, total = map(sum, zip(*rows, strict=True))
+            own = own if name == "http_requests" else [self._model_name, *own]
+            if name in counters:
+                counters[name].add_metric(own, total)
+            else:
+                edges = [*map(floatToGoString, _HISTOGRAMS[name][1]), "+Inf"]
+                histograms[name].add_metric(
+                    own, list(zip(edges, itertools.accumulate(counts), strict=True)), total
+                )
+        return [*counters.values(), *histograms.values()]
+
+    def _of_engine(self, stats: EngineStats) -> Iterator[Metric]:
+        prefix, model, labels = self._prefix, self._model_name, ["model_name", "engine"]
+        running = GaugeMetricFamily(prefix + "num_requests_running", "Running sequences.", labels=labels)
+        usage = GaugeMetricFamily(prefix + "kv_cache_usage_perc", "Held share of the pages.", labels=labels)
+        pages = GaugeMetricFamily(prefix + "kv_cache_pages", "Pages by state.", labels=[*labels, "state"])
         for rank, load in enumerate(stats.ranks):
             running.add_metric([model, str(rank)], load.num_running)
             usage.add_metric([model, str(rank)], _usage(load))
@@ -163,18 +198,27 @@ class Metrics(Collector):
                 stats.num_accepted_draft_tokens,
             ),
         ):
-            metric = family(self._prefix + name, text, labels=["model_name"])
+            metric = family(prefix + name, text, labels=["model_name"])
             metric.add_metric([model], value)
             yield metric
-        engine, num_tokens = self._llm.engine, stats.num_prompt_tokens + stats.num_generated_tokens
-        steps = HistogramMetricFamily(
-            self._prefix + "iteration_tokens_total", "Per step.", labels=["model_name"]
-        )
-        steps.add_metric([model], [("+Inf", stats.num_steps)], num_tokens - stats.num_cached_tokens)
-        sizes = {"block_size": engine.page_size, "num_gpu_blocks": engine.num_pages}
-        cache = GaugeMetricFamily(self._prefix + "cache_config_info", "For routers.", labels=list(sizes))
+        num_tokens = stats.num_prompt_tokens + stats.num_generated_tokens - stats.num_cached_tokens
+        steps = HistogramMetricFamily(prefix + "iteration_tokens_total", "Per step.", labels=["model_name"])
+        steps.add_metric([model], [("+Inf", stats.num_steps)], num_tokens)
+        config = self._facts.scheduler
+        sizes = {"block_size": config.page_size, "num_gpu_blocks": config.num_pages}
+        cache = GaugeMetricFamily(prefix + "cache_config_info", "For routers.", labels=list(sizes))
         cache.add_metric(list(map(str, sizes.values())), 1)
         yield from (steps, cache)
+
+
+def _of_processes(process_ids: Iterable[int]) -> Iterator[Metric]:
+    """Memory, CPU time and open files of all together, and the first one's start and limit."""
+    collectors = [ProcessCollector(pid=each.__int__, registry=None) for each in process_ids]
+    for first, *others in zip(*filter(None, (each.collect() for each in collectors)), strict=False):
+        if first.name not in ("process_start_time_seconds", "process_max_fds"):
+            total = sum(family.samples[0].value for family in (first, *others))
+            first.samples[0] = first.samples[0]._replace(value=total)
+        yield first
 
 
 def _summary(output: RequestOutput, arrival_time: float, now: float) -> dict[str, float]:

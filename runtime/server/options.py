@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pagejax.runtime.text.chat_settings import ChatSettings
+from pagejax.runtime.values.facts import EngineFacts
+from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
 
 API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 
@@ -28,6 +30,7 @@ class ServerOptions:
     root_path: str = ""
     allow_cache_reset: bool = True
 
+    api_server_count: int = 1
     min_priority: int | None = None
     max_waiting_requests: int = 4096
     max_request_bytes: int = 4 * 2**20
@@ -43,3 +46,18 @@ class ServerOptions:
     unlogged_routes: Sequence[str] = ("/health", "/metrics", "/load")
     log_interval_seconds: float = 5.0
     shutdown_timeout_seconds: float = 30.0
+
+
+def sampling_defaults(facts: EngineFacts, options: ServerOptions) -> dict[str, Any]:
+    """Raises a ValueError for a field of generation_config.json that is bad or cannot be applied."""
+    config = facts.generation_config if options.generation_config is None else options.generation_config
+    overrides = options.override_generation_config
+    if overrides.get("temperature"):  # which the file's do_sample would undo
+        overrides = {"do_sample": True, **overrides}
+    try:
+        return defaults_from_generation_config({**config, **overrides}, facts.max_model_len, facts.vocab_size)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Change the field, or serve with --generation_config=vllm, which applies no sampling "
+            "defaults. (A model that has no such file gives these fields in config.json.)"
+        ) from None

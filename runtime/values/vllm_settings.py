@@ -55,7 +55,6 @@ SERVER_ALREADY = {
     "enable_log_requests": Already(bool, "prompts are never logged", (False,)),
     "max_log_len": Already(int, "prompts are never logged"),
     "response_role": Already(str, "the assistant answers", ("assistant",)),
-    "api_server_count": Already(int, "one process serves HTTP", (1,)),
 }
 
 # What to use instead, and the patterns of the names. The first that fits counts.

@@ -51,7 +51,7 @@ class MessageAnswer(Turn):
             )
             bound = model.bind(as_chat(body), params)
         # Agents ask for more than many contexts hold. The answer then ends where the context does.
-        room = max(model.engine.max_model_len - len(bound.prompt.token_ids), params.min_tokens, 1)
+        room = max(model.facts.max_model_len - len(bound.prompt.token_ids), params.min_tokens, 1)
         params = dataclasses.replace(bound.params, max_tokens=min(body.max_tokens, room))
         self._submit(dataclasses.replace(bound, params=params), names)
 

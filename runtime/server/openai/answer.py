@@ -89,7 +89,7 @@ class Answer(Generation):
 
     def _truncation(self, params: SamplingParams) -> Truncation | None:
         """-1 keeps as much as leaves room for the answer."""
-        count, limit = self.body.truncate_prompt_tokens, self.model.engine.max_model_len
+        count, limit = self.body.truncate_prompt_tokens, self.model.facts.max_model_len
         if count is None:
             return None
         if not -1 <= count <= limit or count == 0:
@@ -139,7 +139,7 @@ class Answer(Generation):
 
     def _cursor(self, index: int) -> Cursor:
         if index not in self._cursors:
-            writer = LogprobsWriter(self.model.engine.tokenizer, self.body.return_tokens_as_token_ids)
+            writer = LogprobsWriter(self.model.tokenizer, self.body.return_tokens_as_token_ids)
             self._cursors[index] = Cursor(index, writer)
         return self._cursors[index]
 

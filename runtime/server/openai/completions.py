@@ -55,7 +55,7 @@ class CompletionAnswer(Answer):
             count, side = self._kept
             return token_ids[-count:] if side == "left" else token_ids[:count]
         text = check_text(f"prompt[{index}]" if len(self.body.prompt) > 1 else "prompt", prompt)
-        tokenizer, limit = self.model.tokenizer_for("prompt"), self.model.engine.max_model_len
+        tokenizer, limit = self.model.tokenizer_for("prompt"), self.model.facts.max_model_len
         if self._kept:
             return tokenizer.encode_part(text, self.body.add_special_tokens, self._kept)
         return tokenizer.encode(text, self.body.add_special_tokens, max_tokens=limit)
@@ -78,7 +78,7 @@ class CompletionAnswer(Answer):
         return choice
 
     def _echo(self, cursor: Cursor) -> str:
-        index, tokenizer = cursor.index // self.body.n, self.model.engine.tokenizer
+        index, tokenizer = cursor.index // self.body.n, self.model.tokenizer
         if isinstance(prompt := self.body.prompt[index], str) and not self._kept:
             return prompt
         token_ids = self.requests[index].prompt_token_ids

@@ -22,8 +22,8 @@ def model_card(model: ServedModel, name: str, created: int) -> Json:
         "object": "model",
         "created": created,
         "owned_by": "pagejax",
-        "root": model.engine.options.model,
+        "root": model.facts.options.model,
         "parent": None,
-        "max_model_len": model.engine.max_model_len,
+        "max_model_len": model.facts.max_model_len,
         "permission": [permission],
     }

@@ -25,7 +25,7 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> Json:
         raise _too_many("messages" if body.prompt is None else "prompt", limit) from None
     return {
         "count": len(tokens),
-        "max_model_len": model.engine.max_model_len,
+        "max_model_len": model.facts.max_model_len,
         "tokens": tokens,
         "token_strs": list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None,
     }
@@ -37,7 +37,7 @@ def detokenize(model: ServedModel, body: DetokenizeRequest) -> Json:
     if limit is not None and len(body.tokens) > limit:
         raise _too_many("tokens", limit)
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
-        check_int("tokens", token, 0, max(model.engine.vocab_size, tokenizer.num_ids) - 1)
+        check_int("tokens", token, 0, max(model.facts.vocab_size, tokenizer.num_ids) - 1)
     return {"prompt": tokenizer.decode(body.tokens)}
 
 

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from pydantic_core import to_json
 
 from pagejax.runtime.server.errors import error_body
+from pagejax.runtime.server.processes.shared import SharedProxy
 from pagejax.runtime.server.responses.items import add_items, as_chat
 from pagejax.runtime.server.responses.schemas import ResponsesRequest
-from pagejax.runtime.server.responses.store import ResponseStore, Stored
+from pagejax.runtime.server.responses.store import Stored, not_found
 from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.server.wire.generation import fields_renamed
 from pagejax.runtime.server.wire.schema import Json
@@ -35,13 +36,15 @@ _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "funct
 class ResponseAnswer(Turn):
     body: ResponsesRequest
 
-    def __init__(self, model: ServedModel, body: ResponsesRequest, store: ResponseStore) -> None:
+    def __init__(self, model: ServedModel, body: ResponsesRequest, store: SharedProxy) -> None:
         super().__init__(model, body)
         self._store, self._numbers = store, itertools.count()
         self._id = f"resp_{uuid.uuid4().hex}"  # never a client's own, since it is the key to the conversation
         earlier = body.previous_response_id
         self._turns: list[Json] = (
-            json.loads(store.get(earlier, "previous_response_id").turns) if earlier else []
+            json.loads((store.get(earlier) or not_found(earlier, "previous_response_id")).turns)
+            if earlier
+            else []
         )
         add_items(self._turns, body.input)
         names = {key: name for key, name in _NAMES.items() if getattr(body, key, None) is None}

@@ -52,7 +52,7 @@ class Format(Schema):
 
 
 class Text(Schema):
-    format: Format = Format(type="text")
+    format: Format = Format(type="text", schema=None)
     verbosity: Verbosity | None = None
 
 

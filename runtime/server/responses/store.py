@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from pagejax.runtime.server.errors import ApiError
 
@@ -39,19 +39,23 @@ class ResponseStore:
                 self.delete(next(iter(self._entries)))
         return True
 
-    def get(self, name: str, field: str) -> Stored:
+    def get(self, name: str) -> Stored | None:
         with self._lock:
-            if name not in self._entries:
-                raise ApiError(
-                    404,
-                    f"The response {name!r:.80} is not found. It was not stored, or the server has restarted "
-                    "or dropped it to stay within --max_stored_response_bytes. Send the whole conversation.",
-                    field,
-                )
-            self._entries.move_to_end(name)
-            return self._entries[name]
+            if name in self._entries:
+                self._entries.move_to_end(name)
+            return self._entries.get(name)
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str) -> bool:
         with self._lock:
-            self._num_bytes -= self.get(name, "response_id").size
-            del self._entries[name]
+            if entry := self._entries.pop(name, None):
+                self._num_bytes -= entry.size
+            return entry is not None
+
+
+def not_found(name: str, field: str) -> NoReturn:
+    raise ApiError(
+        404,
+        f"The response {name!r:.80} is not found. It was not stored, or the server has restarted "
+        "or dropped it to stay within --max_stored_response_bytes. Send the whole conversation.",
+        field,
+    )

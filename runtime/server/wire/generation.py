@@ -87,7 +87,7 @@ class Generation(abc.ABC):
             params = params if limit is None else dataclasses.replace(params, max_tokens=limit)
         request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
         self._prompt_indices[request_id] = index
-        return self.model.engine.prepare_request(
+        return self.model.prepare_request(
             request_id,
             prompt,
             params,
@@ -107,7 +107,7 @@ def _priority(model: ServedModel, body: SamplingRequest) -> int:
             message = f"priority must be at least {least}, the server's --min_priority, got {body.priority}."
             raise InvalidRequestError(message, "priority")
         return body.priority
-    if model.engine.options.scheduling_policy == "deadline":
+    if model.facts.options.scheduling_policy == "deadline":
         return 0
     wanted = _TIER_PRIORITIES.get(body.service_tier or "", 0)
     return wanted if least is None else max(wanted, least)

@@ -6,8 +6,9 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from pagejax.runtime.async_llm import AsyncLLM, Observer, OutputStream
+from pagejax.runtime.async_llm import Observer, OutputStream
 from pagejax.runtime.server.errors import EXPECTED_ERRORS
+from pagejax.runtime.server.processes.loop_client import LoopClient
 from pagejax.runtime.server.wire.generation import Generation
 from pagejax.runtime.server.wire.schema import Json
 from pagejax.runtime.values.outputs import RequestOutput
@@ -25,14 +26,14 @@ def json_response(body: Json) -> Response:
 
 
 class AnswerResponse(Response):
-    def __init__(self, llm: AsyncLLM, answer: Generation, observer: Observer) -> None:
+    def __init__(self, client: LoopClient, answer: Generation, observer: Observer) -> None:
         super().__init__()
-        self._llm, self._answer, self._observer = llm, answer, observer
+        self._client, self._answer, self._observer = client, answer, observer
         self._params = answer.requests[0].params
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         streamed = self._answer.body.stream
-        with self._llm.submit(
+        with self._client.submit(
             self._answer.requests, final_only=not streamed, observer=self._observer
         ) as outputs:
             watcher = asyncio.create_task(_abort_on_disconnect(receive, outputs))

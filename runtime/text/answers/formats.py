@@ -216,7 +216,7 @@ TOOL_FORMATS = (  # where the signs of two fit, the first counts
     ),
 )
 
-Format = TypeVar("Format", ThoughtFormat, ToolFormat)
+Format = TypeVar("Format", bound=ThoughtFormat | ToolFormat)
 
 
 def parser_names(formats: Sequence[Format]) -> tuple[str, ...]:

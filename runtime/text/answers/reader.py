@@ -31,7 +31,9 @@ class AnswerReader:
         self._stream = TextStream()
         self._events: list[Event] = []
         self._openers = tools.openers if tools else ()
-        self._calls = tools and CallReader(tools, schemas or {}, parallel, self._stream, self._events.append)
+        self._calls = (
+            CallReader(tools, schemas or {}, parallel, self._stream, self._events.append) if tools else None
+        )
         self._parse = self._read(starts_inside) if tools or (thought and splits) else None
 
     @property

@@ -4,6 +4,8 @@ Each method is a generator, which yields while the text so far leaves its result
 cannot change what is read.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
@@ -31,7 +33,7 @@ class TextStream:
         taken, self.text, self.position = self.text[: self.position], self.text[self.position :], 0
         return taken
 
-    def look(self, pattern: str, or_start: bool = False) -> Parse[Match | None]:
+    def look(self, pattern: str, or_start: bool = False) -> Parse[Match[str] | None]:
         """Moves past blanks and `pattern`, which must end in something that more text cannot extend.
 
         With `or_start`, it is enough that the text ends in a part of it.

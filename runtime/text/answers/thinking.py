@@ -54,6 +54,7 @@ class ThinkingGrammar:
         self._compiler, self._thought, self._budget, self._fresh_answer = compiler, thought, budget, answer
         self._tracker = ThoughtTracker(thought)
         self._closing: tuple[int, ...] = ()  # the rest of a closer that has become forced
+        self._blanks: set[int] = set()
         self._restart(compiler.tokens_of(thought.opener) if thought.start == "offered" else ())
         self._close_if_due()
 
@@ -110,7 +111,7 @@ class ThinkingGrammar:
         self._answer = self._fresh_answer and self._fresh_answer.copy()
         self._lead, self._opening = self._compiler.tokens_of(self._thought.lead), opening
         self._may_answer = True  # no longer, once the tokens can only be the start of an opener
-        self._blanks: set[int] = set()
+        self._blanks = set()
 
     def _advance_answer(self, answer: Grammar, token: int) -> str | None:
         is_blank, self._blanks = token in self._blanks, set()

@@ -48,6 +48,6 @@ def test_the_command_line_and_http_agree(server, checkpoint, compilation_cache, 
 
 
 def test_a_default_limit_shrinks_to_the_room_that_is_left(same_llm):
-    model = ServedModel(same_llm.engine, ServerOptions(model_names=("m",)))
+    model = ServedModel(same_llm.engine.front, ServerOptions(model_names=("m",)))
     limits = [model.default_max_tokens(MAX_MODEL_LEN - room, 0, fallback=16) for room in (17, 16, 3)]
     assert limits == [16, None, None]

@@ -91,7 +91,8 @@ def test_a_busy_port_is_reported_before_the_model_loads(server):
 
 
 def test_the_server_leaves_importing_jax_to_the_engine():
-    code = "import sys, pagejax.runtime.server.lifecycle; sys.exit('jax' in sys.modules)"
+    code = "import sys, pagejax.runtime.server.processes.supervisor, pagejax.runtime.cli.api_server\n"
+    code += "sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=child_environment()).returncode == 0
 
 
@@ -125,14 +126,14 @@ def test_draining_ends_with_its_timeout_or_a_second_signal(start_server, timeout
 FAULTY = """
 import os
 from pagejax.runtime.cli.main import main
-from pagejax.runtime.engine.engine import Engine
+from pagejax.runtime.engine.step_loop import StepLoop
 
-def step(self, step=Engine.step):
+def step(self, step=StepLoop.step):
     if os.path.exists(os.environ["FAULT"]):
         raise RuntimeError("The device is gone.")
     return step(self)
 
-Engine.step = step
+StepLoop.step = step
 main()
 """
 

@@ -1,0 +1,72 @@
+"""The step loop's process and its API servers: they serve as one, and end as one."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server_process import wait_for
+from tests.support.servers import ENDLESS, call, has_answered, read
+
+COMPLETIONS = "/v1/completions"
+
+
+def is_alive(process_id):
+    try:
+        return Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_text_and_http_run_in_a_process_without_jax(server):
+    (child,) = server.children()
+    assert "jaxlib" in Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert "jaxlib" not in Path(f"/proc/{child}/maps").read_text()
+
+
+@pytest.mark.slow
+def test_several_api_servers_share_responses_and_metrics_and_end_when_one_does(start_server):
+    with start_server("--api-server-count", "2") as own:
+        first, second = own.children()
+
+        def without(paused, *request):
+            os.kill(paused, signal.SIGSTOP)
+            try:
+                return call(own, *request).json
+            finally:
+                os.kill(paused, signal.SIGCONT)
+
+        body = {"input": "Hi", "max_output_tokens": 3, "ignore_eos": True}
+        earlier = without(first, "/v1/responses", body)
+        later = without(second, "/v1/responses", body | {"previous_response_id": earlier["id"]})
+        assert later["usage"]["input_tokens"] > earlier["usage"]["input_tokens"]
+        wait_for(lambda: own.metrics()("generation_tokens_total") == 6)
+
+        os.kill(first, signal.SIGKILL)
+        assert own.process.wait(10) == 1
+        assert f"The API server {first} ended with signal 9" in own.log
+        wait_for(lambda: not is_alive(second), seconds=10)
+
+
+@pytest.mark.slow
+def test_requests_get_an_error_when_the_step_loop_dies(start_server):
+    with start_server() as own:
+        (child,) = own.children()
+        plain, streamed = (own.send(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (False, True))
+        own.wait_for_load(running=2)
+        wait_for(lambda: has_answered(streamed))
+        own.process.kill()
+        assert read(plain).status == read(streamed).events[-1]["error"]["code"] == 503
+        wait_for(lambda: not is_alive(child), seconds=10)
+        assert "The step loop's process has ended." in own.log and "Traceback" not in own.log
+
+
+@pytest.mark.parametrize("victim", ["step loop", "API server"])
+def test_a_death_while_the_model_loads_leaves_no_process(start_server, victim):
+    own = start_server()
+    (child,) = own.children()
+    os.kill(child if victim == "API server" else own.process.pid, signal.SIGKILL)
+    assert own.process.wait(30) != 0
+    wait_for(lambda: not is_alive(child), seconds=30)
+    own.__exit__()
