@@ -6,16 +6,17 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import queue
 import threading
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from pagejax.errors import check_int
+from pagejax.errors import UnavailableError, check_int
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.outputs import RequestOutput, since
 from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
@@ -23,6 +24,7 @@ from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingPa
 if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
     from pagejax.runtime.engine.engine import Engine
     from pagejax.runtime.text.intake import Prompt
+    from pagejax.runtime.text.tokenizer import Tokenizer
     from pagejax.runtime.values.engine_args import EngineArgs
 
 _logger = logging.getLogger(__name__)
@@ -142,7 +144,8 @@ class AsyncLLM:
         self._lock = threading.RLock()  # orders what enters the inbox against _stop_reason and stats
         self._stop_reason: str | None = None
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
-        # Only the engine's thread touches these two.
+        # Only the engine's thread touches these.
+        self._is_paused = False  # it cannot step, and only a command can change that
         self._streams: dict[str, OutputStream] = {}
         self._outbox: list[_Delivery] = []
         self._thread = threading.Thread(target=self._run, name="pagejax-engine", daemon=True)
@@ -182,6 +185,42 @@ class AsyncLLM:
                 yield since(earlier, output) if kind is RequestOutputKind.DELTA else output
                 earlier = output
 
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **keywords: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Like `generate`, for one conversation. It takes the keywords of `LLM.chat` and of `generate`.
+
+        A sample gets its `content`, `reasoning` and `tool_calls`, whole, in the output in which it has ended.
+        """
+        from pagejax.runtime.text.chat import Chat
+
+        names = {"chat_template", *(field.name for field in dataclasses.fields(Chat))}
+        chat = {name: value for name in names if (value := keywords.pop(name, None)) is not None}
+        chat_format = await asyncio.to_thread(self.engine.chat_format, chat.pop("chat_template", None))
+        prepared = await asyncio.to_thread(
+            chat_format.prepare, Chat(messages=messages, **chat), self.engine.max_model_len
+        )
+        bound = prepared.bind(sampling_params or SamplingParams())
+        params, earlier = bound.params, None
+        if is_delta := params.output_kind is RequestOutputKind.DELTA:  # an answer is read from its whole text
+            params = dataclasses.replace(params, output_kind=RequestOutputKind.CUMULATIVE)
+        async with contextlib.aclosing(
+            self.generate(bound.prompt, params, request_id, **keywords)
+        ) as outputs:
+            async for output in outputs:
+                for sample in output.outputs:
+                    if sample.finish_reason:
+                        bound.read_whole(sample)
+                yield since(earlier, output) if is_delta else output
+                earlier = output
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.engine.get_tokenizer()
+
     def submit(
         self,
         requests: Sequence[PreparedRequest],
@@ -203,9 +242,16 @@ class AsyncLLM:
         """Ends a request with the finish reason "abort". An unknown id is ignored."""
         await self._call(self.engine.abort_request, request_id)
 
-    async def update_params(self, params: Any) -> None:
+    async def update_params(self, params: Any, *, keep_kv: bool = False) -> None:
         """Swaps the weights between two steps, as `LLM.update_params` does."""
-        await self._call(self.engine.update_params, params)
+        await self._call(functools.partial(self.engine.update_params, params, keep_kv=keep_kv))
+
+    async def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache, and at level 2 the weights too. Open and new requests wait for `wake_up`."""
+        await self._call(self.engine.sleep, level)
+
+    async def wake_up(self) -> None:
+        await self._call(self.engine.wake_up)
 
     async def reset_prefix_cache(self) -> None:
         await self._call(self.engine.reset_prefix_cache)
@@ -274,18 +320,23 @@ class AsyncLLM:
         return bool(self._streams) or self.engine.has_unfinished_requests()
 
     def _run_commands(self) -> None:
-        for _ in range(self._inbox.qsize() or not self._is_busy):  # an idle engine waits for one
+        for _ in range(self._inbox.qsize() or self._is_paused or not self._is_busy):  # or waits for one
             action, on_error = self._inbox.get()
             try:
                 action()
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, UnavailableError) as error:
                 on_error(error)
             except BaseException:
                 on_error(EngineStoppedError("The engine failed. The log has the cause."))
                 raise
 
     def _step(self) -> None:
-        outputs = self.engine.step()
+        try:
+            outputs, self._is_paused = self.engine.step(), False
+        except UnavailableError as error:
+            if not (self._is_paused or self.engine.is_sleeping):
+                _logger.warning("Requests wait. %s", error)
+            outputs, self._is_paused = self.engine.report(), True
         # Only now, so that a burst which the step could admit is not turned away.
         while self._max_waiting is not None and self.engine.num_waiting > self._max_waiting:
             request_id = self.engine.last_waiting_request()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,8 +16,8 @@ from pagejax.models import Params
 from pagejax.runtime.device import processes
 from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
-from pagejax.runtime.text.chat import Chat, ChatFormat
-from pagejax.runtime.text.chat_settings import ChatSettings
+from pagejax.runtime.engine.shared import SharedEngine
+from pagejax.runtime.text.chat import Chat
 from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.engine_args import EngineArgs
@@ -30,7 +30,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """Generates for batches of prompts.
+    """Generates for batches of prompts. Any thread may call any method, and concurrent calls share steps.
 
         llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
         outputs = llm.generate(["Hello", "Once upon a time"], SamplingParams(temperature=0, max_tokens=32))
@@ -52,6 +52,7 @@ class LLM:
     ) -> None:
         devices, sizes = devices_and_sizes(mesh, params, options)
         self.engine = Engine(EngineOptions.from_keywords(model=model, **options | sizes), params, devices)
+        self._shared = SharedEngine(self.engine)
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -91,10 +92,16 @@ class LLM:
                 requests.append(self.engine.prepare_request(next(self._request_ids), prompt, **own))
         if self.engine.is_multi_process:
             self._check_same_in_all_processes(requests)
-        # Closed at once, or the traceback of a Ctrl-C that lands here would keep the requests open.
-        with contextlib.closing(run_batch(self.engine, requests, use_tqdm)) as batch_outputs:
-            outputs = {output.request_id: output for output in batch_outputs}
-        return [outputs[request.request_id] for request in requests]
+        num_tokens = 0
+
+        def count(output: RequestOutput) -> None:
+            nonlocal num_tokens
+            num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
+            progress.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+            progress.update()
+
+        with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
+            return self._shared.run(requests, count)
 
     def _check_same_in_all_processes(self, requests: Sequence[PreparedRequest]) -> None:
         """Every process makes the same call, and so derives the same plans without a word between them."""
@@ -105,6 +112,10 @@ class LLM:
             {
                 "the prompts": [request.prompt_token_ids for request in requests],
                 "sampling_params": [request.params for request in requests],
+                "logits_processors": [
+                    [getattr(each, "__qualname__", type(each)) for each in r.params.logits_processors or ()]
+                    for r in requests
+                ],
                 "the placement": [(r.priority, r.dp_rank, r.dp_relax, r.cache_salt) for r in scheduled],
             }
         )
@@ -129,9 +140,7 @@ class LLM:
 
         `add_generation_prompt` is on unless `continue_final_message` is.
         """
-        options = self.engine.options
-        settings = ChatSettings(reasoning_parser=options.reasoning_parser, chat_template=chat_template)
-        chat_format = ChatFormat(self.get_tokenizer(), options.model, settings)
+        chat_format = self.engine.chat_format(chat_template)
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
         chats = []
@@ -161,67 +170,49 @@ class LLM:
         return SamplingParams(**self.engine.generation_defaults)
 
     def get_tokenizer(self) -> Tokenizer:
-        if self.engine.tokenizer is None:
-            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
-        return self.engine.tokenizer
+        return self.engine.get_tokenizer()
 
     @property
     def params(self) -> Params:
         """The weights: a nested dict of `jax.Array`, the same tree on any mesh."""
-        return self.engine.params
+        with self._shared.turn() as engine:
+            return engine.params
 
-    def update_params(self, params: Params) -> None:
-        """Swaps the weights, resharding and casting them as needed. A wrong key or shape changes nothing."""
-        self.engine.update_params(params)
+    def update_params(self, params: Params, *, keep_kv: bool = False) -> None:
+        """Swaps the weights, resharding and casting them as needed. A wrong key or shape changes nothing.
+
+        Other threads' open requests compute their KV again, or with `keep_kv` go on from what they have.
+        """
+        with self._shared.turn() as engine:
+            engine.update_params(params, keep_kv=keep_kv)
 
     def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the weights, config and tokenizer as an Orbax folder that `LLM` opens on any mesh."""
-        self.engine.save(directory, overwrite)
+        with self._shared.turn() as engine:
+            engine.save(directory, overwrite)
 
     def reset_prefix_cache(self) -> None:
-        self.engine.reset_prefix_cache()
+        with self._shared.turn() as engine:
+            engine.reset_prefix_cache()
 
     def sleep(self, level: int = 1) -> None:
-        """Frees the KV cache, and at level 2 the weights too."""
-        self.engine.sleep(level)
+        """Frees the KV cache, and at level 2 the weights too. Other threads' open calls wait."""
+        with self._shared.turn() as engine:
+            engine.sleep(level)
 
     def wake_up(self) -> None:
-        self.engine.wake_up()
+        with self._shared.turn() as engine:
+            engine.wake_up()
 
     def close(self) -> None:
-        self.engine.close()
+        with self._shared.turn() as engine:
+            engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def run_batch(
-    engine: Engine, requests: Sequence[PreparedRequest], use_tqdm: bool
-) -> Generator[RequestOutput]:
-    """Yields every output, each request's finished one last. An interruption leaves the engine empty."""
-    load = engine.stats()
-    if load.num_waiting or any(rank.num_running for rank in load.ranks):
-        raise RuntimeError("The engine has open requests from add_request. Step or abort them first.")
-    engine.step()  # drops the reports of requests that ended before this batch
-    num_tokens = 0
-    try:
-        for request in requests:
-            engine.submit(request)
-        with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
-            while engine.has_unfinished_requests():
-                for output in engine.step():
-                    if output.finished:
-                        num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
-                        progress.set_postfix_str(f"{num_tokens} tokens", refresh=False)
-                        progress.update()
-                    yield output
-    except BaseException:
-        engine.reset()
-        engine.step()
-        raise
 
 
 @contextlib.contextmanager

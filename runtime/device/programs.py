@@ -13,11 +13,12 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 from pagejax.models.step_form import StepWeights
-from pagejax.runtime.device import host_tier, sampler
+from pagejax.runtime.device import history, host_tier, sampler
 from pagejax.runtime.device.forward import StepOutputs, StepState, forward, logits_at, per_rank, write_table
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, SCORE_ROWS, Bucket, StepInputs
 from pagejax.runtime.device.transfer import shardings_of
+from pagejax.runtime.values.sampling_params import FEW_LOGPROBS
 
 TABLE_WRITES = 2048
 """Page-table entries per call, where a hit in the prefix cache brings more than a step's buffer holds."""
@@ -43,9 +44,13 @@ class Programs:
     def compile_all(self, show_progress: bool) -> None:
         buckets = self._blueprint.batch.buckets
         keys: list[Key] = [("forward", bucket) for bucket in buckets]
+        stages = ["record", "ban_words", "adjust", "truncate", "draw", "score"]
+        others = ["score_prompt", "write_table", "load_slot", "allocate_histories", "load_history"]
+        if self._blueprint.max_logprobs > FEW_LOGPROBS:
+            stages, others = [*stages, "score_wide"], [*others, "score_prompt_wide"]
         for num_rows in sorted({bucket.num_rows for bucket in buckets}):
-            keys += [(stage, num_rows) for stage in ("adjust", "truncate", "draw", "score")]
-        keys += [(name, None) for name in ("score_prompt", "write_table", "load_slot")]
+            keys += [(stage, num_rows) for stage in stages]
+        keys += [(name, None) for name in others]
         if self._blueprint.options.host_cache_gb:
             keys += [("read_pages", None), ("write_pages", None)]
         keys = [key for key in keys if key not in self._compiled]
@@ -77,9 +82,7 @@ def _replicated(b: Blueprint, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDt
     return jax.ShapeDtypeStruct(shape, dtype, sharding=b.target.replicated)
 
 
-def _allocate(b: Blueprint, _: None) -> jax.stages.Lowered:
-    abstract = b.abstract_state, b.abstract_tables
-
+def _allocate(abstract: Any) -> jax.stages.Lowered:
     def allocate() -> Any:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), abstract)
 
@@ -112,6 +115,19 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
     return jitted.lower(b.step_form.abstract, b.abstract_state, buffer)
 
 
+def _record(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    jitted = jax.jit(
+        per_rank(history.record, b.target.mesh), donate_argnums=2, out_shardings=b.target.by_rank
+    )
+    return jitted.lower(*_logits_and_rows(b, num_rows), history.abstract_histories(b).token_ids)
+
+
+def _ban_words(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+    ban_words = per_rank(history.ban_words, b.target.mesh)
+    jitted = jax.jit(ban_words, donate_argnums=0, out_shardings=b.target.by_rank)
+    return jitted.lower(*_logits_and_rows(b, num_rows), history.abstract_histories(b))
+
+
 def _adjust(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
     allowed = b.target.on_each_rank((num_rows, -(-b.vocab_size // 32)))
     jitted = jax.jit(
@@ -136,11 +152,15 @@ def _draw(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
     return jitted.lower(*_logits_and_rows(b, num_rows), b.abstract_state.last_tokens)
 
 
-def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
+def _num_top(b: Blueprint, is_wide: bool) -> int:
+    return b.max_logprobs if is_wide else min(b.max_logprobs, FEW_LOGPROBS)
+
+
+def _score(b: Blueprint, num_rows: int, is_wide: bool = False) -> jax.stages.Lowered:
     def score(logits: jax.Array, rows: jax.Array, tokens: jax.Array) -> sampler.Scores:
         if b.options.logprobs_mode == "processed_logprobs":
-            return sampler.score_processed(logits, rows, tokens, b.max_logprobs)
-        return sampler.score(logits, tokens, b.max_logprobs)
+            return sampler.score_processed(logits, rows, tokens, _num_top(b, is_wide))
+        return sampler.score(logits, tokens, _num_top(b, is_wide))
 
     tokens = b.target.on_each_rank((num_rows,)).update(sharding=b.target.readable)
     return jax.jit(per_rank(score, b.target.mesh), out_shardings=b.target.readable).lower(
@@ -148,17 +168,17 @@ def _score(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
     )
 
 
-def _score_prompt(b: Blueprint, _: None) -> jax.stages.Lowered:
+def _score_prompt(b: Blueprint, _: None, is_wide: bool = False) -> jax.stages.Lowered:
     def score_prompt(
-        params: StepWeights, hidden: jax.Array, indices: jax.Array, tokens: jax.Array
+        params: StepWeights, hidden: jax.Array, indices: jax.Array, tokens: jax.Array, temperatures: jax.Array
     ) -> sampler.Scores:
         logits = logits_at(b.step_form.module(params), hidden, indices, b.target.mesh)
-        score = functools.partial(sampler.score, num_top=b.max_logprobs)
-        return per_rank(score, b.target.mesh)(logits, tokens)
+        score = functools.partial(sampler.score_tempered, num_top=_num_top(b, is_wide))
+        return per_rank(score, b.target.mesh)(logits, tokens, temperatures)
 
     chunk = b.target.on_each_rank((SCORE_ROWS,))
     jitted = jax.jit(score_prompt, out_shardings=b.target.readable)
-    return jitted.lower(b.step_form.abstract, b.abstract_state.hidden, chunk, chunk)
+    return jitted.lower(b.step_form.abstract, b.abstract_state.hidden, chunk, chunk, chunk)
 
 
 def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:
@@ -167,29 +187,35 @@ def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:
     return jitted.lower(b.abstract_state.page_table, entries, entries)
 
 
-def _load_slot(b: Blueprint, _: None) -> jax.stages.Lowered:
-    def load_slot(tables: sampler.TokenTables, slot: jax.Array, row: sampler.TokenTables) -> Any:
+def _load_slot(b: Blueprint, abstract_tables: Any) -> jax.stages.Lowered:
+    def load_slot(tables: Any, slot: jax.Array, row: Any) -> Any:
         return jax.tree.map(lambda table, new: table.at[slot[0]].set(new, mode="drop"), tables, row)
 
     in_specs = (P("data"), P("data"), P())
     sharded = jax.shard_map(
         load_slot, mesh=b.target.mesh, in_specs=in_specs, out_specs=P("data"), check_vma=False
     )
-    row = jax.tree.map(lambda table: _replicated(b, table.shape[1:], table.dtype), b.abstract_tables)
+    row = jax.tree.map(lambda table: _replicated(b, table.shape[1:], table.dtype), abstract_tables)
     jitted = jax.jit(sharded, donate_argnums=0, out_shardings=b.target.by_rank)
-    return jitted.lower(b.abstract_tables, b.target.on_each_rank((1,)), row)
+    return jitted.lower(abstract_tables, b.target.on_each_rank((1,)), row)
 
 
 _LOWERINGS: dict[str, Callable[[Blueprint, Any], jax.stages.Lowered]] = {
-    "allocate": _allocate,
+    "allocate": lambda b, _: _allocate((b.abstract_state, b.abstract_tables)),
+    "allocate_histories": lambda b, _: _allocate(history.abstract_histories(b)),
     "forward": _forward,
+    "record": _record,
+    "ban_words": _ban_words,
     "adjust": _adjust,
     "truncate": _truncate,
     "draw": _draw,
     "score": _score,
+    "score_wide": functools.partial(_score, is_wide=True),
     "score_prompt": _score_prompt,
+    "score_prompt_wide": functools.partial(_score_prompt, is_wide=True),
     "write_table": _write_table,
-    "load_slot": _load_slot,
+    "load_slot": lambda b, _: _load_slot(b, b.abstract_tables),
+    "load_history": lambda b, _: _load_slot(b, history.abstract_histories(b)),
     "read_pages": lambda blueprint, _: host_tier.lower_read(blueprint),
     "write_pages": lambda blueprint, _: host_tier.lower_write(blueprint),
 }

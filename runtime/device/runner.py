@@ -12,12 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.forward import StepOutputs, StepState
+from pagejax.runtime.device.history import Histories, process
 from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
 from pagejax.runtime.device.sampler import Scores, TokenTables
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import SCORE_ROWS, Bucket
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
+from pagejax.runtime.values.sampling_params import LogitsProcessor
 
 
 class Needs(enum.IntFlag):
@@ -29,6 +31,9 @@ class Needs(enum.IntFlag):
     TOP_P = enum.auto()
     DRAW = enum.auto()
     SCORE = enum.auto()
+    WIDE = enum.auto()  # scores with more than FEW_LOGPROBS alternatives
+    WORDS = enum.auto()
+    PROCESSORS = enum.auto()
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,10 +46,14 @@ class PackedStep:
     allowed: np.ndarray | None  # int32 [ranks * rows, vocab / 32], if any row has a grammar
     slot_loads: list[tuple[int, int, TokenTables]]  # (rank, slot, its rows of the tables)
     table_writes: list[Pairs]  # (index, page), those that the buffer has no room for
-    prompt_targets: list[Pairs]  # (index of a token in the step, the prompt token after it)
+    # (index of a token in the step, the prompt token after it, the bits of its temperature)
+    prompt_targets: list[list[tuple[int, int, int]]]
     page_saves: Sequence[Pairs]
     page_loads: Sequence[Pairs]
     wanted_ids: np.ndarray | None = None  # int32 [ids, ranks * rows]: further tokens to score
+    has_wide_prompts: bool = False  # like Needs.WIDE, for `prompt_targets`
+    history_loads: Sequence[tuple[int, int, Sequence[np.ndarray]]] = ()  # like `slot_loads`
+    processors: Sequence[tuple[LogitsProcessor, list[list[int]]]] = ()  # in order, with each rank's rows
 
 
 class StepResult(NamedTuple):
@@ -65,6 +74,7 @@ class Runner:
         self._all_allowed: dict[int, jax.Array] = {}
         self._state: StepState
         self._tables: TokenTables
+        self._histories: Histories | None = None
         self.is_allocated = False
 
     def warm_up(self, show_progress: bool) -> None:
@@ -78,15 +88,16 @@ class Runner:
         """Frees the KV cache and the rest of the state."""
         if self.is_allocated:
             self.is_allocated = False
-            for array in jax.tree.leaves((self._state, self._tables)):
+            for array in jax.tree.leaves((self._state, self._tables, self._histories)):
                 array.delete()
+            self._histories = None
             self._all_allowed.clear()
 
     def recover(self) -> None:
         """Allocates anew if a call that took the donated state failed or was interrupted."""
         try:
             if self.is_allocated:
-                jax.block_until_ready((self._state, self._tables))
+                jax.block_until_ready((self._state, self._tables, self._histories))
         except RuntimeError:
             self.release()
             self.allocate()
@@ -100,8 +111,9 @@ class Runner:
         forward = self.programs["forward", step.bucket]
         self._state, outputs = forward(weights, self._state, self._put(step.buffer))
         tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, [])
+        score_prompt = "score_prompt_wide" if step.has_wide_prompts else "score_prompt"
         prompt_scores = [
-            self.programs["score_prompt", None](weights, self._state.hidden, *map(self._put, chunk))
+            self.programs[score_prompt, None](weights, self._state.hidden, *map(self._put, chunk))
             for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
         ]
         for array in itertools.chain([tokens], *scores, *prompt_scores):
@@ -120,13 +132,32 @@ class Runner:
             page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))
             self._state = self._state._replace(page_table=page_table)
         for rank, slot, rows in step.slot_loads:
-            slots = np.where(np.arange(self._num_ranks) == rank, slot, OUT_OF_RANGE).astype(np.int32)
-            replicated = TokenTables(*(to_devices(row, self._by_rank.update(spec=P())) for row in rows))
-            self._tables = self.programs["load_slot", None](self._tables, self._put(slots), replicated)
+            self._tables = self._load("load_slot", self._tables, rank, slot, rows)
+        for rank, slot, history in step.history_loads:
+            histories = self._histories or self.programs["allocate_histories", None]()
+            self._histories = self._load("load_history", histories, rank, slot, history)
+
+    def _load(self, program: str, tables: Any, rank: int, slot: int, rows: Sequence[np.ndarray]) -> Any:
+        slots = np.where(np.arange(self._num_ranks) == rank, slot, OUT_OF_RANGE).astype(np.int32)
+        replicated = tables._make(to_devices(row, self._by_rank.update(spec=P())) for row in rows)
+        return self.programs[program, None](tables, self._put(slots), replicated)
+
+    def _read_histories(self, step: PackedStep, logits: jax.Array, rows: jax.Array) -> jax.Array:
+        assert self._histories is not None
+        num_rows = step.bucket.num_rows
+        logits, token_ids = self.programs["record", num_rows](logits, rows, self._histories.token_ids)
+        self._histories = self._histories._replace(token_ids=token_ids)
+        for processor, own_rows in step.processors:
+            logits = process(self._blueprint.target, processor, own_rows, logits, rows, token_ids)
+        if step.needs & Needs.WORDS:
+            logits = self.programs["ban_words", num_rows](logits, rows, self._histories)
+        return logits
 
     def _sample(self, step: PackedStep, outputs: StepOutputs) -> tuple[jax.Array, list[Scores]]:
         needs, num_rows = step.needs, step.bucket.num_rows
         tokens, logits, rows = outputs
+        if needs & (Needs.WORDS | Needs.PROCESSORS):
+            logits = self._read_histories(step, logits, rows)
         if needs & (Needs.TABLES | Needs.GRAMMAR):
             allowed = self._allow_all(num_rows) if step.allowed is None else self._put(step.allowed)
             logits, self._tables = self.programs["adjust", num_rows](logits, rows, self._tables, allowed)
@@ -134,15 +165,16 @@ class Runner:
             if needs & limit:
                 by_count = np.full(self._num_ranks, limit is Needs.TOP_K)
                 logits = self.programs["truncate", num_rows](logits, rows, self._put(by_count))
-        if needs != Needs.SCORE:
+        if needs & ~(Needs.SCORE | Needs.WIDE):
             tokens, last_tokens = self.programs["draw", num_rows](logits, rows, self._state.last_tokens)
             self._state = self._state._replace(last_tokens=last_tokens)
         if not needs & Needs.SCORE:
             return tokens, []
         scored = outputs.logits if self._blueprint.options.logprobs_mode == "raw_logprobs" else logits
         wanted = () if step.wanted_ids is None else step.wanted_ids
-        targets = [tokens, *(to_devices(each, self._blueprint.target.readable) for each in wanted)]
-        return tokens, [self.programs["score", num_rows](scored, rows, each) for each in targets]
+        others = [to_devices(each, self._blueprint.target.readable) for each in wanted]
+        own = self.programs["score_wide" if needs & Needs.WIDE else "score", num_rows](scored, rows, tokens)
+        return tokens, [own, *(self.programs["score", num_rows](scored, rows, each) for each in others)]
 
     def _allow_all(self, num_rows: int) -> jax.Array:
         if num_rows not in self._all_allowed:

@@ -139,6 +139,12 @@ def score_processed(logits: jax.Array, rows: jax.Array, tokens: jax.Array, num_t
     return score(_scaled(logits, Controls.decode(rows)), tokens, num_top)
 
 
+def score_tempered(logits: jax.Array, tokens: jax.Array, temperatures: jax.Array, num_top: int) -> Scores:
+    """For a prompt's tokens, which were not drawn: no filter applies. `temperatures` holds float32 bits."""
+    temperature = jax.lax.bitcast_convert_type(temperatures, jnp.float32)
+    return score(_scaled(logits, Controls(temperature, min_p=jnp.zeros(len(logits)))), tokens, num_top)
+
+
 def _scaled(logits: jax.Array, c: Controls) -> jax.Array:
     """After temperature and `min_p`, with the best logit at 0."""
     temperature = jnp.where(c.temperature > 0, c.temperature, 1)

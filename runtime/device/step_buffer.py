@@ -64,6 +64,7 @@ class Controls(NamedTuple):
     has_tables: Any = 0  # 1 if the slot's rows of the token tables are this sequence's
     num_counted: Any = 0  # the tokens before this position were counted when those rows were loaded
     min_length: Any = 0  # no stop token may stand before this position
+    prompt_length: Any = 0  # 0 unless the slot's row of the histories is this sequence's
     position: Any = 0  # of the row's input token; the step fills in this and the next
     input_token: Any = 0
 

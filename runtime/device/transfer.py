@@ -24,11 +24,13 @@ def to_devices(array: np.ndarray, sharding: NamedSharding) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def in_chunks(pairs_by_rank: Sequence[Pairs], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Cuts each rank's pairs into padded chunks, and yields the firsts and seconds, each [ranks * size]."""
+def in_chunks(pairs_by_rank: Sequence[Sequence[tuple[int, ...]]], size: int) -> Iterator[np.ndarray]:
+    """Cuts each rank's pairs or triples into padded chunks, and yields their columns, each [ranks * size]."""
     for start in range(0, max(map(len, pairs_by_rank), default=0), size):
-        chunk = np.full((2, len(pairs_by_rank), size), OUT_OF_RANGE, np.int32)
+        chunk = np.full(
+            (len(max(pairs_by_rank, key=len)[0]), len(pairs_by_rank), size), OUT_OF_RANGE, np.int32
+        )
         for rank, pairs in enumerate(pairs_by_rank):
             if own := pairs[start : start + size]:
                 chunk[:, rank, : len(own)] = np.transpose(own)
-        yield chunk[0].ravel(), chunk[1].ravel()
+        yield chunk.reshape(len(chunk), -1)

@@ -9,15 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pagejax.errors import UnavailableError
 from pagejax.models import BoundModel
 from pagejax.models.causal_lm import Params, check_shapes, unflatten
 from pagejax.models.quantization import float_target, quantizer
 from pagejax.models.step_form import StepForm, StepWeights
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
-
-
-class UnavailableError(RuntimeError):
-    """The engine cannot step at present, and nothing has changed."""
 
 
 class Weights:
@@ -65,7 +62,9 @@ class Weights:
     def restore(self) -> None:
         if self._weights is None:
             if not self._are_the_models:
-                raise RuntimeError("sleep(level=2) released your weights. Call update_params before wake_up.")
+                raise UnavailableError(
+                    "sleep(level=2) released your weights. Call update_params before wake_up."
+                )
             params = self._model.load_params(self._seed)
             self._input_scales = _input_scales(by_name(params))
             self._weights = self._form.from_params(params, consume=True)

@@ -6,18 +6,20 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from pagejax.errors import InvalidRequestError
+from pagejax.errors import InvalidRequestError, UnavailableError, check_bool
 from pagejax.models import Params, save_checkpoint
-from pagejax.runtime.device import processes
+from pagejax.runtime.device import history, processes
 from pagejax.runtime.device.runner import Runner
 from pagejax.runtime.device.setup.blueprint import Blueprint, draw_up
 from pagejax.runtime.device.setup.startup import check_devices
-from pagejax.runtime.device.weights import UnavailableError, Weights
+from pagejax.runtime.device.weights import Weights
 from pagejax.runtime.engine.step_loop import StepLoop, make_router
 from pagejax.runtime.engine.trace import TraceWriter
+from pagejax.runtime.text.chat import ChatFormat
 from pagejax.runtime.text.chat_settings import ChatSettings
 from pagejax.runtime.text.front import Front
 from pagejax.runtime.text.intake import Prompt
+from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.facts import EngineFacts
 from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
 from pagejax.runtime.values.messages import PreparedRequest
@@ -91,7 +93,7 @@ class Engine:
         )
         self.front = front = Front(facts, router)
         self.tokenizer, self._outputs = front.tokenizer, front.outputs
-        self.prepare_request = front.intake.prepare
+        self._check_processor = functools.partial(history.check_processor, blueprint)
 
         # Last, so that whatever can be refused has been before any weight is read.
         check_devices(blueprint)
@@ -118,6 +120,24 @@ class Engine:
     def generation_defaults(self) -> dict[str, Any]:
         """Lazy, so that a bad generation_config.json stops only those who apply it."""
         return defaults_from_generation_config(self.generation_config, self.max_model_len, self.vocab_size)
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
+        return self.tokenizer
+
+    def chat_format(self, chat_template: str | None) -> ChatFormat:
+        settings = ChatSettings(reasoning_parser=self.options.reasoning_parser, chat_template=chat_template)
+        return ChatFormat(self.get_tokenizer(), self.options.model, settings)
+
+    def prepare_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any
+    ) -> PreparedRequest:
+        """Checks and tokenises a request, or raises InvalidRequestError. It changes nothing."""
+        request = self.front.intake.prepare(request_id, prompt, params, **placement)
+        for processor in request.params.logits_processors or ():
+            self._check_processor(processor)
+        return request
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
         """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""
@@ -161,6 +181,19 @@ class Engine:
             self.reset("error" if isinstance(error, Exception) else "abort")
             raise
 
+    def report(self) -> list[RequestOutput]:
+        """What `step` would return without running anything: for an engine that cannot step at present."""
+        return self._outputs.report()
+
+    def check_ready(self) -> None:
+        """Raises what `step` would, if the engine is asleep or has lost its weights."""
+        self._check_open()
+        self._loop.ready_weights()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return not (self.runner.is_allocated or self._is_closed)
+
     def reset(self, reason: FinishReason = "abort") -> None:
         """Ends every open request and starts from an empty cache, whatever state an interruption left."""
         self._outputs.end_all(reason)
@@ -199,12 +232,16 @@ class Engine:
         return self.weights.lend()
 
     @_clean_if_interrupted
-    def update_params(self, params: Params) -> None:
-        """Swaps the weights. Open requests keep their tokens and compute their KV again."""
+    def update_params(self, params: Params, *, keep_kv: bool = False) -> None:
+        """Swaps the weights. Open requests keep their tokens, and compute their KV again unless `keep_kv`."""
         self._check_open()
+        check_bool("keep_kv", keep_kv)
         self.weights.update(params)
-        self._loop.preempt_all()
-        self._pass_updates()
+        if keep_kv:  # and they publish no more pages, so no later request builds on the old weights
+            self._loop.router.reset_prefix_cache()
+        else:
+            self._loop.preempt_all()
+            self._pass_updates()
 
     def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
         save_checkpoint(self._source, self.params, directory, overwrite, tokenizer=self.options.tokenizer)

@@ -46,6 +46,9 @@ class Outcome(NamedTuple):
     ends: list[Ended]  # that are yet to be closed
 
 
+_MAY_FORBID_ALL = ("logits_processors", "bad_words", "allowed_token_ids")
+
+
 class Ledger:
     def __init__(self, blueprint: Blueprint, grammars: GrammarCompiler) -> None:
         self.samples: dict[str, Sample] = {}  # the open ones
@@ -84,6 +87,7 @@ class Ledger:
                 history=functools.partial(tokens_of, scheduled.request_id),
                 eos_token_ids=eos,
                 stop_token_ids=stop_token_ids,
+                bad_words=request.bad_words,
                 key=np.frombuffer(digest, "<i4").tolist(),
                 grammar=grammar.copy() if grammar and index else grammar,
                 drafter=NgramDrafter(num_drafts) if num_drafts else None,
@@ -216,7 +220,9 @@ class Ledger:
 
 def _fail(sample: Sample) -> Ended:
     sample.is_open = False
-    cause = sample.grammar.error if sample.grammar else None
+    cause, params = sample.grammar.error if sample.grammar else None, sample.params
+    if limits := [name for name in _MAY_FORBID_ALL if getattr(params, name)]:
+        cause = cause or f"No token is left by {' and '.join(limits)}, or the logits are not finite."
     return Ended(
         sample.id, "error", cause or "The logits are not finite. Check the weights, or try a wider dtype."
     )

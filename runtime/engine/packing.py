@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pagejax.pallas_kernels.recurrent.batch import NEW_SEQUENCE
+from pagejax.runtime.device.history import history_row
 from pagejax.runtime.device.runner import Needs, PackedStep
 from pagejax.runtime.device.sampler import IN_PROMPT, IS_STOP, ONE_OUTPUT, TokenTables
 from pagejax.runtime.device.setup.blueprint import Blueprint
@@ -15,9 +16,11 @@ from pagejax.runtime.device.step_buffer import NUM_CONTROLS, Bucket, Controls, S
 from pagejax.runtime.device.transfer import OUT_OF_RANGE
 from pagejax.runtime.engine.rows import Rows, Traits
 from pagejax.runtime.engine.sample import Sample
+from pagejax.runtime.values.sampling_params import FEW_LOGPROBS, LogitsProcessor
 from pagejax.scheduler import StepPlan
 
 _GREEDY_BELOW = 1e-5
+_HISTORY = Needs.WORDS | Needs.PROCESSORS
 
 Drafts = Mapping[str, list[int]]
 
@@ -53,7 +56,7 @@ class Packer:
             num_decodes = self._pack_decodes(rank, inputs, plan, samples, row_slots[rank])
             is_chunk[rank, num_decodes:] = True
             self._pack_chunks(step, rank, inputs, plan, samples, drafts, row_slots[rank])
-            scored.append(self._pack_targets(step, plan, samples))
+            scored.append(self._pack_targets(step, rank, plan, samples))
             self._pack_pages(step, inputs, plan)
             if self._blueprint.num_states:
                 self._pack_states(rank, inputs, plan)
@@ -78,6 +81,9 @@ class Packer:
         self._traits[:, at] = _traits(sample, needs)
         if needs & Needs.TABLES:
             step.slot_loads.append((rank, slot, _token_tables(sample, vocab_size)))
+        if needs & _HISTORY:
+            row = history_row(sample.history(), sample.bad_words, self._blueprint.pool.max_model_len)
+            step.history_loads = [*step.history_loads, (rank, slot, row)]
 
     def _pack_decodes(
         self,
@@ -131,18 +137,24 @@ class Packer:
         inputs.num_seqs[0], inputs.query_starts[index:] = index, offset
 
     def _pack_targets(
-        self, step: PackedStep, plan: StepPlan, samples: Mapping[str, Sample]
+        self, step: PackedStep, rank: int, plan: StepPlan, samples: Mapping[str, Sample]
     ) -> list[tuple[Sample, int]]:
         """The prompt tokens to score."""
         scored: list[tuple[Sample, int]] = []
-        targets: list[tuple[int, int]] = []
+        targets: list[tuple[int, int, int]] = []
         offset = len(plan.scheduled.decodes.slots)
         for item in plan.scheduled.chunks:
             sample = samples[item.request_id]
             if sample.num_scored < len(prompt := sample.prompt_token_ids):
+                temperature = 0
+                if self._blueprint.options.logprobs_mode == "processed_logprobs":
+                    temperature = int(
+                        Controls(*self._controls[rank * self._num_slots + item.slot]).temperature
+                    )
+                step.has_wide_prompts |= (sample.params.prompt_logprobs or 0) > FEW_LOGPROBS
                 for position in range(item.start + 1, min(item.start + item.num_tokens + 1, len(prompt))):
                     scored.append((sample, position))
-                    targets.append((offset + position - 1 - item.start, prompt[position]))
+                    targets.append((offset + position - 1 - item.start, prompt[position], temperature))
             offset += item.num_tokens
         step.prompt_targets.append(targets)
         return scored
@@ -192,12 +204,18 @@ def _needs(sample: Sample, vocab_size: int) -> Needs:
     params = sample.params
     is_random = params.temperature >= _GREEDY_BELOW
     wanted = {
-        Needs.TABLES: params.has_penalties or params.logit_bias or params.min_tokens,
+        Needs.TABLES: params.has_penalties
+        or params.logit_bias
+        or params.min_tokens
+        or params.allowed_token_ids,
         Needs.GRAMMAR: sample.grammar,
         Needs.TOP_K: is_random and 0 < params.top_k < vocab_size,
         Needs.TOP_P: is_random and params.top_p < 1,
         Needs.DRAW: is_random,
         Needs.SCORE: params.logprobs is not None,
+        Needs.WIDE: (params.logprobs or 0) > FEW_LOGPROBS,
+        Needs.WORDS: sample.bad_words,
+        Needs.PROCESSORS: params.logits_processors,
     }
     return Needs(sum(need for need, is_wanted in wanted.items() if is_wanted))
 
@@ -218,7 +236,20 @@ def _controls(sample: Sample, slot: int, needs: Needs) -> Controls:
         has_tables=int(Needs.TABLES in needs),
         num_counted=len(sample.history()),
         min_length=prompt_len + params.min_tokens,
+        prompt_length=prompt_len if needs & _HISTORY else 0,
     )
+
+
+def processor_rows(
+    asking: Sequence[tuple[int, Sample]], num_ranks: int, num_rows: int
+) -> list[tuple[LogitsProcessor, list[list[int]]]]:
+    """Every row's first processor, then its second, and so on. Rows that share one get it together."""
+    found: dict[tuple[int, int], tuple[LogitsProcessor, list[list[int]]]] = {}
+    for row, sample in asking:
+        for place, processor in enumerate(sample.params.logits_processors or ()):
+            _, by_rank = found.setdefault((place, id(processor)), (processor, [[] for _ in range(num_ranks)]))
+            by_rank[row // num_rows].append(row % num_rows)
+    return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 
 def _token_tables(sample: Sample, vocab_size: int) -> TokenTables:
@@ -226,6 +257,9 @@ def _token_tables(sample: Sample, vocab_size: int) -> TokenTables:
     marks[sample.prompt_token_ids] |= IN_PROMPT
     marks[list(sample.stop_token_ids)] |= IS_STOP
     bias = np.zeros(vocab_size, np.float32)
+    if allowed := sample.params.allowed_token_ids:
+        bias[:] = -np.inf
+        bias[list(allowed)] = 0
     if logit_bias := sample.params.logit_bias:
-        bias[list(logit_bias)] = list(logit_bias.values())
+        bias[list(logit_bias)] += list(logit_bias.values())
     return TokenTables(marks, bias)

@@ -22,6 +22,7 @@ class Sample:
     history: Callable[[], Sequence[int]]  # the prompt and the committed output, which the scheduler keeps
     eos_token_ids: frozenset[int]
     stop_token_ids: frozenset[int]  # the EOS ids among them
+    bad_words: tuple[tuple[int, ...], ...]
     key: tuple[int, int]  # of its random numbers
     grammar: Grammar | ThinkingGrammar | None
     drafter: NgramDrafter | None

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pagejax.errors import UnavailableError
 from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.runner import Needs, Runner, StepResult
 from pagejax.runtime.device.setup.blueprint import Blueprint
-from pagejax.runtime.device.weights import UnavailableError, Weights
+from pagejax.runtime.device.weights import Weights
 from pagejax.runtime.engine.ledger import Ledger, Outcome
-from pagejax.runtime.engine.packing import Drafts, Packer
+from pagejax.runtime.engine.packing import Drafts, Packer, processor_rows
 from pagejax.runtime.engine.rows import Rows
 from pagejax.runtime.engine.scores import wanted_ids
 from pagejax.runtime.engine.trace import TraceWriter
@@ -73,11 +74,15 @@ class StepLoop:
         updates, self._ledger.updates = self._ledger.updates, []
         return updates
 
-    def step(self) -> None:
-        """Commits one step, and may leave the next in flight. Any error but Unavailable needs a `reset`."""
+    def ready_weights(self) -> StepWeights:
         weights = self._weights.for_step()
         if not self._runner.is_allocated:
             raise UnavailableError("The engine is asleep. Call wake_up first.")
+        return weights
+
+    def step(self) -> None:
+        """Commits one step, and may leave the next in flight. Any error but Unavailable needs a `reset`."""
+        weights = self.ready_weights()
         current = self._in_flight or self._launch(weights, self._drafts)
         # A grammar's mask and a draft both follow from the token that is still on the device.
         overlap = self._blueprint.options.overlap_steps and not current.uses_grammar and not self._drafts
@@ -124,6 +129,9 @@ class StepLoop:
             step.wanted_ids = wanted_ids(
                 rows.where(rows.traits.num_named, self._ledger.numbered), len(rows.slots)
             )
+        if step.needs & Needs.PROCESSORS:
+            asking = rows.where(rows.traits.needs & Needs.PROCESSORS.value, self._ledger.numbered)
+            step.processors = processor_rows(asking, len(plans), step.bucket.num_rows)
         result = self._runner.launch(weights, step)
         return _Flight(plans, (result, rows), drafts, uses_grammar, version, start_time)
 

@@ -21,7 +21,7 @@ from pagejax.runtime.text.answers.thinking import request_grammar
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.messages import ChatPrompt, PreparedRequest
-from pagejax.runtime.values.sampling_params import SamplingParams
+from pagejax.runtime.values.sampling_params import MAX_BAD_WORD_TOKENS, SamplingParams
 from pagejax.scheduler import Request
 
 Prompt = str | Mapping[str, Any] | Collection[int] | ChatPrompt
@@ -99,6 +99,7 @@ class Intake:
             params=params,
             samples=samples,
             eos_token_ids=_NO_TOKENS if params.ignore_eos else self._limits.eos_token_ids,
+            bad_words=self._bad_words(params),
             thought=chat.thought if chat else None,
             shown_ids=chat.shown_ids if chat else _NO_TOKENS,
         )
@@ -140,10 +141,34 @@ class Intake:
         self._check_in_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self._check_in_vocabulary("logit_bias", params.logit_bias or ())
         self._check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or ())
+        self._check_in_vocabulary("allowed_token_ids", params.allowed_token_ids or ())
+        params = dataclasses.replace(params)
         for field in ("logprobs", "prompt_logprobs"):
+            if getattr(params, field) == -1:
+                setattr(params, field, self._limits.vocab_size)
             if (count := getattr(params, field) or 0) > self._limits.max_logprobs:
                 refuse(field, f"at most {self._limits.max_logprobs}, the engine's max_logprobs", count)
-        return dataclasses.replace(params)
+        return params
+
+    def _bad_words(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """A word has other tokens at the start of a line than after a space."""
+        spellings: dict[tuple[int, ...], None] = {}
+        for word in params.bad_words or ():
+            if not isinstance(word, str):
+                spellings[tuple(word)] = None
+                continue
+            if self._tokenizer is None:
+                raise InvalidRequestError("With skip_tokenizer_init, bad_words are token ids.", "bad_words")
+            bare = word.lstrip()
+            for text in dict.fromkeys([word, bare, f" {bare}"] if bare else [word]):
+                spellings[tuple(self._tokenizer.encode(text, add_special_tokens=False))] = None
+        tokens = [token for spelling in spellings for token in spelling]
+        if len(tokens) > MAX_BAD_WORD_TOKENS:
+            refuse("bad_words", f"at most {MAX_BAD_WORD_TOKENS} tokens, in all their spellings", len(tokens))
+        self._check_in_vocabulary("bad_words", tokens)
+        if params.allowed_token_ids and all((token,) in spellings for token in params.allowed_token_ids):
+            raise InvalidRequestError("bad_words forbids every one of allowed_token_ids.", "bad_words")
+        return tuple(filter(None, spellings))
 
     def _check_in_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
         vocab_size = self._limits.vocab_size

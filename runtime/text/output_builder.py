@@ -25,6 +25,8 @@ from pagejax.runtime.values.outputs import (
     Logprobs,
     RequestMetrics,
     RequestOutput,
+    VersionRuns,
+    weight_versions,
 )
 
 
@@ -36,6 +38,7 @@ class _Completion:
     index: int
     detokenizer: Detokenizer | None
     logprobs: list[Logprobs] | None
+    versions: VersionRuns
     number: int | None = None  # the step loop's, once it is admitted
     cumulative_logprob: float = 0.0
     token_ids: list[int] = dataclasses.field(default_factory=list)
@@ -56,6 +59,7 @@ class _Completion:
             None if self.logprobs is None else self.cumulative_logprob,
             self.finish_reason,
             self.stop_reason,
+            weight_versions=weight_versions(self.versions, len(self.token_ids)),
         )
 
 
@@ -82,7 +86,9 @@ class _Record:
         first = self.completions[0]
         if len(self.completions) == 1 and first.finish_reason is None and first.logprobs is None:
             output.finished = False
-            output._defer_sample(first.detokenizer.text if first.detokenizer else "", first.token_ids)
+            output._defer_sample(
+                first.detokenizer.text if first.detokenizer else "", first.token_ids, first.versions
+            )
         else:
             output.finished = self.metrics.finished_time is not None
             output.outputs = list(map(_Completion.snapshot, self.completions))
@@ -96,6 +102,7 @@ class OutputBuilder:
         self._samples: dict[str, tuple[_Record, _Completion]] = {}  # the unfinished ones
         self._numbered: dict[int | None, tuple[_Record, _Completion]] = {}  # those that were admitted
         self._changed: dict[str, _Record] = {}  # since the last report, in order
+        self._weight_version = 0  # of the newest tokens
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -124,6 +131,7 @@ class OutputBuilder:
                 if tokenizer
                 else None,
                 None if params.logprobs is None else [],
+                ((0, self._weight_version),),
             )
             for index, sample in enumerate(request.samples)
         ]
@@ -177,6 +185,10 @@ class OutputBuilder:
         ]
 
     def _add_tokens(self, new: NewTokens) -> list[str]:
+        if new.weight_version != self._weight_version:
+            for _, completion in self._samples.values():
+                completion.versions += ((len(completion.token_ids), new.weight_version),)
+            self._weight_version = new.weight_version
         stopped = []
         samples, changed, scores, stop_rows = self._numbered, self._changed, new.scores, new.stop_rows
         for row, (number, token) in enumerate(zip(new.sample_numbers, new.token_ids, strict=True)):

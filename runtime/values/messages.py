@@ -43,6 +43,7 @@ class PreparedRequest:
     params: SamplingParams
     samples: tuple[Request, ...]  # to the scheduler, each of the `n` is a request of its own
     eos_token_ids: frozenset[int]  # empty with ignore_eos
+    bad_words: tuple[tuple[int, ...], ...] = ()  # the tokens of each spelling
     thought: Thought | None = None
     shown_ids: frozenset[int] = frozenset()
 

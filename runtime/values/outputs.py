@@ -1,6 +1,7 @@
 """What the engine gives back."""
 
 import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Any, Literal
 
 from pagejax.scheduler import RankStats
@@ -40,6 +41,8 @@ class CompletionOutput:
     # From `LLM.chat`: the thought in `text`, if there is a reasoning parser, and the rest of it.
     reasoning: str | None = dataclasses.field(default=None, compare=False)
     content: str | None = dataclasses.field(default=None, compare=False)
+    # For each token, the version of the weights that made it. Equal answers of two versions are equal.
+    weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """An older pickle lacks the newer fields."""
@@ -58,15 +61,28 @@ class RequestMetrics:
     num_preemptions: int = 0
 
 
+VersionRuns = tuple[tuple[int, int], ...]
+"""(the index of a sample's token, the weight version from that token on), in order."""
+
+
+def weight_versions(runs: VersionRuns, num_tokens: int) -> list[int]:
+    versions: list[int] = []
+    for (start, version), (end, _) in itertools.pairwise([*runs, (num_tokens, 0)]):
+        versions += [version] * (end - start)
+    return versions
+
+
 class _DeferredSample:
     """Builds `outputs` when it is first read. Most steps' outputs never are, and it copies every token."""
 
-    __slots__ = ("_num_tokens", "_text", "_token_ids")
+    __slots__ = ("_num_tokens", "_text", "_token_ids", "_versions")
     _num_tokens: int
     _text: str
     _token_ids: list[int]  # the engine's own list, which only grows
+    _versions: VersionRuns
 
-    def _defer_sample(self, text: str, token_ids: list[int]) -> None:
+    def _defer_sample(self, text: str, token_ids: list[int], versions: VersionRuns) -> None:
+        self._versions = versions
         self._text, self._token_ids, self._num_tokens = text, token_ids, len(token_ids)
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
@@ -76,6 +92,7 @@ class _DeferredSample:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             token_ids = self._token_ids[: self._num_tokens]
             self.outputs = [CompletionOutput(0, self._text, token_ids, None, None, None, None)]
+            self.outputs[0].weight_versions = weight_versions(self._versions, self._num_tokens)
             return self.outputs
 
 
@@ -107,6 +124,7 @@ def since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput
             new,
             text=new.text[len(old.text) :],
             token_ids=new.token_ids[len(old.token_ids) :],
+            weight_versions=new.weight_versions[len(old.token_ids) :],
             logprobs=None if new.logprobs is None else new.logprobs[len(old.token_ids) :],
         )
         for old, new in zip(earlier.outputs, output.outputs, strict=True)

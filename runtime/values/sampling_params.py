@@ -2,12 +2,21 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pagejax.errors import InvalidRequestError, check_bool, check_float, check_int, check_text, refuse
 
 MAX_LOGPROB_TOKEN_IDS = 128
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256  # in characters or token ids
+MAX_BAD_WORD_TOKENS = 4096  # of all spellings of all words
+FEW_LOGPROBS = 20  # a step finds only so many alternatives, unless a request in it wants more
+
+LogitsProcessor = Callable[[Any, Any], Any]
+"""(history, logits) -> logits for one sequence, in JAX: see docs/generating.md."""
 
 
 class RequestOutputKind(enum.Enum):
@@ -49,8 +58,9 @@ class SamplingParams:
 
         SamplingParams(temperature=0.8, top_p=0.95, max_tokens=64, seed=1)
 
-    Logits are changed in this order: `logit_bias`, the penalties, `min_tokens`, `structured_outputs`,
-    `temperature`, `min_p`, `top_k`, `top_p`. Tokens that tie at the edge of a filter are all kept.
+    Logits are changed in this order: `logits_processors`, `bad_words`, `allowed_token_ids`, `logit_bias`, the
+    penalties, `min_tokens`, `structured_outputs`, `temperature`, `min_p`, `top_k`, `top_p`. Tokens that tie
+    at the edge of a filter are all kept.
 
     A field can be assigned to. A request takes a copy, which later changes do not reach.
     """
@@ -60,19 +70,23 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 and -1 keep all tokens
     min_p: float = 0.0
-    seed: int | None = None  # -1 means None, as many clients send it
+    seed: int | None = None  # or a JAX key; -1 means None, as many clients send it
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     max_tokens: int | None = 16  # None: to the end of the context
     min_tokens: int = 0
-    logprobs: int | None = None  # how many alternatives go with the chosen token's own
+    logprobs: int | None = None  # how many alternatives go with the chosen token's own; -1 is all
     logprob_token_ids: Sequence[int] | None = None  # the alternatives, in place of the likeliest
     prompt_logprobs: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str | Sequence[int]] | None = None  # each as text or as token ids
+    # Not in the repr, by which hosts compare their requests: a function's has an address.
+    logits_processors: Sequence[LogitsProcessor] | None = dataclasses.field(default=None, repr=False)
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -136,12 +150,57 @@ def _check_type(field: str, value: object, kind: type) -> object:
 
 
 def check_token_ids(field: str, value: object, limit: int | None = None) -> tuple[int, ...]:
+    value = _plain(value)
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         raise InvalidRequestError(f"{field} must be a list of token ids.", field)
     token_ids = tuple(check_int(field, token, 0) for token in value)
     if limit is not None and len(token_ids) > limit:
         raise InvalidRequestError(f"{field} takes at most {limit} ids, got {len(token_ids)}.", field)
     return token_ids
+
+
+def _plain(value: Any) -> Any:
+    """An array as Python numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_seed(field: str, value: Any) -> int:
+    """A key stands for the integer that its words spell, so `jax.random.key(7)` is 7."""
+    dtype, shape = str(getattr(value, "dtype", "")), getattr(value, "shape", ())
+    is_typed_key = dtype.startswith("key<")
+    if shape and (is_typed_key or (dtype, shape) != ("uint32", (2,))):
+        message = f"seed takes one integer or key, not {dtype}{list(shape)}. Give each prompt its own params."
+        raise InvalidRequestError(message, field)
+    if not is_typed_key and not shape:
+        return check_int(field, _plain(value), -(2**63), 2**64 - 1)
+    words = sys.modules["jax"].random.key_data(value) if is_typed_key else value  # its maker imported JAX
+    data = b"".join(word.to_bytes(4) for word in words.tolist())
+    return int.from_bytes(data if len(data) == 8 else hashlib.blake2b(data, digest_size=8).digest())
+
+
+def _check_allowed(field: str, value: object) -> tuple[int, ...]:
+    if not (token_ids := check_token_ids(field, value)):
+        raise InvalidRequestError(f"{field} is empty, which allows nothing. None allows every token.", field)
+    return token_ids
+
+
+def _check_bad_words(field: str, value: object) -> tuple[str | tuple[int, ...], ...]:
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        refuse(field, "a list of words", value)
+    if len(given := list(value)) > MAX_BAD_WORDS:
+        raise InvalidRequestError(f"{field} takes at most {MAX_BAD_WORDS} words, got {len(given)}.", field)
+    words = []
+    for word in map(_plain, given):
+        if not isinstance(word, str | list | tuple) or not 0 < len(word) <= MAX_BAD_WORD_LENGTH:
+            refuse(field, f"strings or lists of token ids, each of length 1 to {MAX_BAD_WORD_LENGTH}", word)
+        words.append(check_text(field, word) if isinstance(word, str) else check_token_ids(field, word))
+    return tuple(words)
+
+
+def _check_processors(field: str, value: object) -> tuple[LogitsProcessor, ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        refuse(field, "a list of functions", value)
+    return tuple(value)
 
 
 def _check_bias(field: str, value: object) -> dict[int, float]:
@@ -156,19 +215,22 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     "top_p": (check_float, 0, 1),
     "top_k": (check_int, -1),
     "min_p": (check_float, 0, 1),
-    "seed": (check_int, -(2**63), 2**64 - 1),
+    "seed": (_check_seed,),
     "stop": (_check_stop,),
     "stop_token_ids": (check_token_ids,),
     "ignore_eos": (check_bool,),
     "max_tokens": (check_int, 0),
     "min_tokens": (check_int, 0),
-    "logprobs": (check_int, 0),
+    "logprobs": (check_int, -1),
     "logprob_token_ids": (check_token_ids, MAX_LOGPROB_TOKEN_IDS),
-    "prompt_logprobs": (check_int, 0),
+    "prompt_logprobs": (check_int, -1),
     "presence_penalty": (check_float, -2, 2),
     "frequency_penalty": (check_float, -2, 2),
     "repetition_penalty": (check_float, 1e-6, 1e6),  # beyond these, float32 logits may overflow
     "logit_bias": (_check_bias,),
+    "allowed_token_ids": (_check_allowed,),
+    "bad_words": (_check_bad_words,),
+    "logits_processors": (_check_processors,),
     "detokenize": (check_bool,),
     "skip_special_tokens": (check_bool,),
     "include_stop_str_in_output": (check_bool,),

@@ -88,7 +88,8 @@ REFUSED = {
     "Merge the adapter into the weights.": "*lora*",
     "pagejax only generates text.": "convert pooler_config diffusion_config",
     "No outside code is loaded. From Python, use register_model.": """
-        *plugin* code_revision *_cls model_class_overrides logits_processors middleware tool_server""",
+        *plugin* code_revision *_cls model_class_overrides middleware tool_server""",
+    "From Python, give SamplingParams its logits_processors.": "logits_processors",
     "Use chat_template and default_chat_template_kwargs.": "trust_request_* reasoning_* *thinking_effort",
     "Each request chooses that in its own fields.": """
         tool_strict_level exclude_tools_* enable_force_include_usage return_tokens_as_token_ids

@@ -26,6 +26,10 @@ class ContextLengthError(InvalidRequestError):
         return cls(f"{start}: {cause}, but max_model_len is {limit}, output included. {fix}", field)
 
 
+class UnavailableError(RuntimeError):
+    """The engine cannot do that at present, and nothing has changed."""
+
+
 def refuse(field: str, expected: str, value: object) -> NoReturn:
     raise InvalidRequestError(f"{field} must be {expected}, got {_brief(value)}.", field)
 

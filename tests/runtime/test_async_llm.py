@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
+import dataclasses
 
 import jax
 import pytest
 
-from pagejax import AsyncLLM, InvalidRequestError, SamplingParams
+from pagejax import AsyncLLM, InvalidRequestError, RequestOutputKind, SamplingParams
 from pagejax.runtime.async_llm import EngineStoppedError
 from tests.support.servers import call
 
@@ -95,3 +96,56 @@ def test_close_ends_open_and_later_requests(checkpoint):
 
     with AsyncLLM(checkpoint, **SIZES) as llm:
         asyncio.run(main(llm))
+
+
+def test_chat_gives_what_the_server_gives(llm, server):
+    messages = [{"role": "user", "content": "Hi"}]
+    deltas = dataclasses.replace(GREEDY, output_kind=RequestOutputKind.DELTA)
+
+    async def main():
+        whole = await last(llm.chat(messages, GREEDY, priority=1, add_generation_prompt=False))
+        return whole, [each.outputs[0] async for each in llm.chat(messages, deltas)]
+
+    whole, pieces = asyncio.run(main())
+    assert llm.get_tokenizer().decode(whole.prompt_token_ids) == "<|im_start|>user\nHi<|im_end|>\n"
+    answer = call(server, "/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 12})
+    content = answer.json["choices"][0]["message"]["content"]
+    assert "".join(piece.text for piece in pieces) == pieces[-1].content == content
+    assert all(len(piece.weight_versions) == len(piece.token_ids) for piece in pieces)
+
+
+def test_requests_wait_out_a_sleep_and_can_be_aborted_in_it(llm):
+    original = llm.engine.params
+
+    async def main():
+        expected = await last(llm.generate("Hi", GREEDY))
+        open_one = llm.generate("Hi", ENDLESS, "open")
+        await anext(open_one)
+        await llm.update_params(original, keep_kv=True)
+        await llm.sleep(level=2)
+        new = asyncio.create_task(last(llm.generate("Hi", GREEDY)))
+        await llm.abort("open")
+        assert (await last(open_one)).outputs[0].finish_reason == "abort"
+        with pytest.raises(RuntimeError, match="update_params before wake_up"):
+            await llm.wake_up()
+        assert not (await asyncio.wait([new], timeout=0.05))[0]
+        await llm.update_params(original)
+        await llm.wake_up()
+        assert (await new).outputs == expected.outputs
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_requests_wait_for_the_weights_that_a_trainer_has_donated(llm):
+    original = llm.engine.params
+    lent = jax.tree.map(lambda array: array + 0, original)
+
+    async def main():
+        await llm.update_params(lent)
+        lent["norm"]["weight"].delete()
+        waiting = asyncio.create_task(last(llm.generate("Hi", GREEDY)))
+        assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        await llm.update_params(original)
+        assert (await waiting).outputs[0].finish_reason == "length"
+
+    asyncio.run(asyncio.wait_for(main(), 60))

@@ -75,7 +75,7 @@ class GenerationRequest(SamplingRequest):
     stream_options: StreamOptions | None = None
     n: int = Field(1, ge=1)
     max_tokens: int | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: int | None = Field(None, ge=0)
     logprob_token_ids: Items[int] | None = None
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
@@ -86,7 +86,6 @@ class GenerationRequest(SamplingRequest):
 
     use_beam_search: Annotated[None, only(False)] = None
     length_penalty: Annotated[None, only(1)] = None
-    bad_words: Annotated[None, only([])] = None
 
     @property
     def constraint_field(self) -> str:

@@ -118,6 +118,8 @@ class SamplingRequest(ModelRequest):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[str, float], WrapValidator(_as_bias)] | None = None
+    allowed_token_ids: Items[int] | None = Field(None, max_length=2**18)
+    bad_words: Items[str] | None = None
     stop: Stops = []
     stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None

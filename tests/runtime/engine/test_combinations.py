@@ -28,6 +28,10 @@ FAMILIES = {2: "gpt_oss", 3: "qwen3_5_text"}
 PATTERN = "[x-z#]{3,8}!"
 
 
+def shun_the_last_token(history, logits):
+    return logits.at[history.token_ids[history.length - 1]].add(-3.0)
+
+
 def draw_params(rng):
     choices = [
         {"temperature": 0},
@@ -38,8 +42,16 @@ def draw_params(rng):
         {"logit_bias": dict.fromkeys(b"xy#", 9.0)},
         {"stop": ["xx", "y#"]},
         {"stop_token_ids": [ord("#")]},
+        {"bad_words": ["xy", "yy"]},
+        {"logits_processors": [shun_the_last_token]},
         {"include_stop_str_in_output": True},
-        rng.choice([{"min_tokens": 3}, {"structured_outputs": StructuredOutputsParams(regex=PATTERN)}]),
+        rng.choice(
+            [
+                {"min_tokens": 3},
+                {"allowed_token_ids": list(b"xyz#")},
+                {"structured_outputs": StructuredOutputsParams(regex=PATTERN)},
+            ]
+        ),
     ]
     drawn = {name: value for each in choices if rng.random() < 0.4 for name, value in each.items()}
     return SamplingParams(seed=rng.randrange(100), max_tokens=rng.randint(4, 16), **drawn)
@@ -70,7 +82,7 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
         for _ in range(rng.randrange(5)):
             finished |= {output.request_id: output for output in engine.step() if output.finished}
         if rng.random() < 0.1:
-            engine.update_params(dense.params)
+            engine.update_params(dense.params, keep_kv=rng.random() < 0.5)
     finished |= drain(engine)
     assert engine.stats().num_preemptions and engine.stats().num_cached_tokens
     for index, (token_ids, params) in enumerate(requests):

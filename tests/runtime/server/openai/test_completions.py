@@ -240,3 +240,13 @@ def test_metrics_count_by_rank_and_priority(server, complete):
         assert (grew(f"{name}_count", priority="-1"), grew(f"{name}_count", priority=">3")) == (1, 2)
     assert grew("inter_token_latency_seconds_count") >= 3 * 15
     assert after("kv_cache_pages", engine="1") == 2048
+
+
+def test_allowed_tokens_and_bad_words(complete):
+    fields = {"allowed_token_ids": list(b"12"), "logit_bias": {ord("1"): 100}, "max_tokens": 6}
+    assert complete(**fields).choices[0].text == "111111"
+    assert complete(**fields, bad_words=["111"]).choices[0].text == "112112"
+    for name, value in {"allowed_token_ids": [], "bad_words": [""], "prompt_logprobs": -1}.items():
+        with pytest.raises(openai.BadRequestError) as refusal:
+            complete(**{name: value})
+        assert refusal.value.param == name
