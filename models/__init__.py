@@ -7,6 +7,7 @@ logits = model(token_ids)  # dense and differentiable; model.params is the tree 
 from pagejax.models.causal_lm import Attend, CausalLM, Params
 from pagejax.models.config import ModelShape
 from pagejax.models.context import token_by_token
+from pagejax.models.dense.context import run_layer
 from pagejax.models.layer_cache import PagedKV, PagedLatent, RecurrentState, SharedKV, StateArray
 from pagejax.models.lora.adapters import add_lora, merge_lora, with_lora
 from pagejax.models.lora.peft_files import load_lora, save_lora
@@ -34,6 +35,7 @@ __all__ = [
     "merge_lora",
     "open_model",
     "register_model",
+    "run_layer",
     "save_checkpoint",
     "save_lora",
     "token_by_token",

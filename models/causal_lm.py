@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 from jax.typing import ArrayLike
 
-from pagejax.models.config import ModelShape
+from pagejax.models.config import ModelShape, Origin
 from pagejax.models.context import Attend as Attend
 from pagejax.models.context import StepContext as StepContext
 from pagejax.models.dense import forward
+from pagejax.models.dense.lifting import mending_captures
 from pagejax.models.dense.rows import DenseOptions, checked_rows
 from pagejax.models.layer_cache import LayerCache, PagedKV
 from pagejax.models.sharding import MeshLayout
@@ -30,6 +31,7 @@ class CausalLM(nnx.Module):
 
     shape: ModelShape
     layout: MeshLayout = MeshLayout()
+    origin: Origin | None = None  # from `load_model`, for `LLM(module)`
 
     @property
     def embeds_need_ids(self) -> bool:
@@ -44,6 +46,10 @@ class CausalLM(nnx.Module):
         """float32 [tokens, vocab] from [tokens, hidden]."""
         raise NotImplementedError
 
+    def scores(self, hidden: jax.Array) -> jax.Array:
+        """float32 [..., labels] from [..., hidden], in a model whose shape has `num_labels`."""
+        raise ValueError("This model has no score head, as a ForSequenceClassification checkpoint has.")
+
     @property
     def layer_caches(self) -> tuple[LayerCache, ...]:
         """What each layer keeps, by its number in `attend` or `recur`. By default all are alike."""
@@ -55,7 +61,7 @@ class CausalLM(nnx.Module):
         """The weights as a plain tree, which is what the engine takes."""
         return unflatten({name: variable.get_value() for name, variable in variables(self).items()})
 
-    def with_params(self, params: Params) -> Self:
+    def with_params(self, params: Mapping[Any, Any]) -> Self:
         """A module over these arrays or tracers. Copies none of them."""
         graph, state, rest = nnx.split(self, _WEIGHTS, ...)
         given, wanted = flatten(params), {_name(path): (path, old) for path, old in nnx.to_flat_state(state)}
@@ -181,6 +187,15 @@ class CausalLM(nnx.Module):
         result = forward.logprobs_and_entropy if return_entropy else forward.logprobs
         return self._forward(token_ids, attention_mask, options, result, temperature)
 
+    def final_hidden_states(
+        self,
+        token_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        **options: Unpack[DenseOptions],
+    ) -> jax.Array:
+        """[batch, length, hidden] after the final norm, with no logits: for a value head, or for `scores`."""
+        return jnp.asarray(self._forward(token_ids, attention_mask, options, forward.hidden))
+
     def chosen_experts(
         self, token_ids: ArrayLike, attention_mask: ArrayLike | None = None, **options: Unpack[DenseOptions]
     ) -> jax.Array:
@@ -195,10 +210,11 @@ class CausalLM(nnx.Module):
         result: forward.Result,
         *arguments: Any,
     ) -> Any:
-        rows = checked_rows(self.shape, token_ids, attention_mask, options)
-        if token_ids is None and (self.embeds_need_ids or result in forward.OF_NEXT_TOKENS):
-            raise ValueError("This needs token_ids beside inputs_embeds, to look up or to score the tokens.")
-        return forward.dense_forward(self, rows, bool(options.get("remat", True)), result, *arguments)
+        with mending_captures(self):
+            rows = checked_rows(self.shape, token_ids, attention_mask, options)
+            if token_ids is None and (self.embeds_need_ids or result in forward.OF_NEXT_TOKENS):
+                raise ValueError("This needs token_ids beside inputs_embeds, to look up or score them.")
+            return forward.dense_forward(self, rows, bool(options.get("remat", True)), result, *arguments)
 
 
 def _seeded(state: Any) -> Any:

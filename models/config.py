@@ -25,6 +25,19 @@ class ModelShape:
     vocab_size: int
     max_model_len: int
     activation_width: int  # elements in the widest activation of one token, logits aside
+    generates: bool = True  # it has a head for the next token
+    num_labels: int = 0  # of its `scores`
+    num_experts: int = 0  # in a layer that has any
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a module was loaded from. NNX hashes it with the graph, so the JSON is kept as text."""
+
+    folder: Path  # with the tokenizer
+    config: str
+    generation_config: str
+    quantization: str | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,6 +108,8 @@ class DecoderConfig:
     layer_input_width: int = 0  # of an embedding that each layer gets for itself
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
+    generates: bool = True
+    num_labels: int = 0  # of a score head
 
 
 class Fields:

@@ -33,6 +33,7 @@ class Decoder(CausalLM):
         )
         self.norm = Norm(config.hidden_size, config)
         self.lm_head = None if config.tied_head else Embedding(table, "vocab")
+        self.score = Embedding((config.num_labels, config.hidden_size), None) if config.num_labels else None
         self.shape = ModelShape(
             num_layers=len(config.layers),
             num_heads=config.num_heads,
@@ -42,6 +43,9 @@ class Decoder(CausalLM):
             vocab_size=config.vocab_size,
             max_model_len=config.max_model_len,
             activation_width=max(part.width for part in (*self.layers, self.layer_inputs) if part),
+            generates=config.generates,
+            num_labels=config.num_labels,
+            num_experts=max(layer.experts.count if layer.experts else 0 for layer in config.layers),
         )
 
     @property
@@ -86,6 +90,12 @@ class Decoder(CausalLM):
             with jax.named_scope(f"layer_{index}"):
                 x = run_layer(layer, attend, index, x, rotations[options.rope], own_inputs[index], layout)
         return self.norm(x)
+
+    def scores(self, hidden: jax.Array) -> jax.Array:
+        if self.score is None:
+            return super().scores(hidden)
+        flat = self.score.project(hidden.reshape(-1, hidden.shape[-1]), self.layout)
+        return flat.reshape(*hidden.shape[:-1], -1)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head

@@ -11,6 +11,7 @@ from pagejax.models.causal_lm import CausalLM, variables
 from pagejax.models.config import DecoderConfig, Fields, ModelShape
 from pagejax.models.decoder import Decoder
 from pagejax.models.families import FAMILIES
+from pagejax.models.families.heads import find_head, with_head
 from pagejax.models.families.shared import Family
 
 ModelFactory = Callable[[dict[str, Any], nnx.Rngs], CausalLM]
@@ -47,11 +48,12 @@ def build_abstract_module(config: dict[str, Any]) -> tuple[CausalLM, Family | No
     for name in names:
         if name in _registered:
             return _build_registered(name, config), None
-    family = _find_family(names, fields)
-    if family.architecture in _registered:
+    family, head = find_head(names, fields) or (_find_family(names, fields), None)
+    if family.architecture in _registered and head is None:
         return _build_registered(family.architecture, config), None
     description = family.describe(fields)
     _check_model_type(family, description, fields)
+    description = with_head(description, head, fields) if head else description
     module = nnx.eval_shape(lambda: Decoder(description))
     module.architecture = family.architecture
     return module, family
@@ -112,5 +114,9 @@ def _build_registered(name: str, config: dict[str, Any]) -> CausalLM:
             raise ValueError(f"The model registered as {name} must define {method}.")
     for path, variable in variables(module).items():
         if not isinstance(variable, nnx.Param):
-            raise ValueError(f"The model registered as {name} may hold only nnx.Param, and {path} is none.")
+            raise ValueError(
+                f"Beside random streams, the model registered as {name} may hold only nnx.Param, "
+                f"and {path} is none."
+            )
+    module.eval()
     return module

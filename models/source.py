@@ -1,7 +1,9 @@
 """Opening a model, and binding it to a mesh."""
 
 import dataclasses
+import json
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,8 +16,9 @@ from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_shard
 from jax.typing import DTypeLike
 
 from pagejax.models.causal_lm import CausalLM, Params, flatten, unflatten, variables, weight_shapes
-from pagejax.models.config import Fields, ModelShape, read_json
+from pagejax.models.config import Fields, ModelShape, Origin, read_json
 from pagejax.models.decoder import Decoder
+from pagejax.models.families.heads import POOLING_FILES
 from pagejax.models.families.shared import Family
 from pagejax.models.loading import buckets, hub, orbax_files, safetensors_files, saved_forms, settings
 from pagejax.models.loading.dummy import load_dummy
@@ -29,6 +32,7 @@ from pagejax.models.registry import build_abstract_module
 from pagejax.models.sharding import Axes, plan_layout, target_on
 
 _DTYPES = ("float32", "bfloat16", "float16")
+NO_FOLDER = Path(os.devnull)  # of a module that was built and not loaded
 
 ShardingOf = Callable[[str, tuple[int, ...]], Sharding]  # by a weight's dotted name and shape
 
@@ -156,6 +160,8 @@ def open_model(
             f"config.json says that the weights are quantised by {format.method}. That is read for the "
             "built-in families, and not for a model of your own."
         )
+    if is_hub_id and config is None and not module.shape.generates:
+        hub.download_if_published(os.fspath(model), folder, POOLING_FILES)
     generation_config = settings.read_generation_config(folder, values)
     eos_token_ids, dtype = settings.eos_token_ids(generation_config, values), settings.stated_dtype(values)
     loader: Loader | None = None
@@ -207,6 +213,8 @@ def _open_safetensors(
     shapes, format = weight_shapes(module), None
     if family and isinstance(module, Decoder):
         stored = safetensors_files.open_tensors(folder, family.tensor_names.is_used)
+        if not module.shape.generates:
+            stored = {name: tensor for name, tensor in stored.items() if "lm_head." not in name}
         # Beside floats, a quantiser's own files are left over or are about an export.
         is_packed = not checkpoint.are_floats(stored)
         if is_packed and hub_id:
@@ -251,7 +259,39 @@ def load_model(
         quantization,
         lambda name, shape: sharding if isinstance(sharding, Sharding) else sharding(name, shape),
     )
-    return source._module.with_params(source._load(unflatten(targets), seed))
+    module = source._module.with_params(source._load(unflatten(targets), seed))
+    texts = json.dumps(source.config), json.dumps(source.generation_config)
+    module.origin = Origin(source.folder, *texts, source.quantization)
+    return module
+
+
+def source_of(module: CausalLM, config: str | os.PathLike[str] | None = None) -> ModelSource:
+    """Describes a module as it is now, whatever was changed in it. Its weights go to an engine as params.
+
+    Its files are those of `config`, a hub id or folder, or else those that it was loaded from, if any.
+    """
+    if not isinstance(getattr(module, "shape", None), ModelShape):
+        raise ValueError(f"{type(module).__name__} must set shape to a ModelShape.")
+    folder, values, generation_config, quantization = NO_FOLDER, {}, {}, None
+    if origin := module.origin:
+        folder, quantization = origin.folder, origin.quantization
+        values, generation_config = json.loads(origin.config), json.loads(origin.generation_config)
+    if config is not None:
+        folder = hub.find_folder(buckets.localized(os.fspath(config), False, None))[0]
+        values = read_json(folder / "config.json")
+        generation_config = settings.read_generation_config(folder, values)
+    weights = flatten(module)
+    shapes = {name: jax.ShapeDtypeStruct(weight.shape, jnp.float32) for name, weight in weights.items()}
+    return ModelSource(
+        folder=folder,
+        config=values,
+        generation_config=generation_config,
+        eos_token_ids=settings.eos_token_ids(generation_config, values),
+        dtype=jnp.dtype(max(weights.values(), key=lambda weight: math.prod(weight.shape)).dtype),
+        _module=module.with_params(unflatten(shapes)),
+        _loader=None,
+        quantization=quantization,
+    )
 
 
 def _shape_and_axes(name: str, variable: Any) -> tuple[tuple[int, ...], Axes]:

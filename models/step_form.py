@@ -92,10 +92,16 @@ def _fused_module(module: CausalLM, public: dict[str, Any]) -> CausalLM:
     if not can_fuse(module):
         raise ValueError("fuse_weights is for the built-in families. Leave it out for a model of your own.")
     config, layout = module.config, module.layout
+    if _kinds(module) != _kinds(nnx.eval_shape(lambda: Decoder(config))):
+        raise ValueError("fuse_weights would undo the changes to this module's layers. Leave it out.")
     # KV heads that are too few to shard are replicated, and cannot join the sharded queries.
     fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads") and _can_join(public, ".qkvz_proj")
     fuse_mlp = _can_join(public, ".gate_up_proj")
     return nnx.eval_shape(lambda: Decoder(config, fuse_qkv=fuse_qkv, fuse_mlp=fuse_mlp)).with_layout(layout)
+
+
+def _kinds(module: nnx.Module) -> dict[Any, type]:
+    return {path: type(part) for path, part in nnx.iter_modules(module)}
 
 
 def _parts_of(name: str) -> tuple[str, ...]:

@@ -84,7 +84,9 @@ class DenseContext:
         if SharedKV(layer=layer) in self._caches:
             self._shared[layer] = k, v
         scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else float(scale), sliding_window, soft_cap)
-        out = causal_attention(*map(self._by_row, (q, k, v)), self.places, sinks, scoring)
+        out = causal_attention(
+            *map(self._by_row, (q, k, v)), self.places, sinks, scoring, self._is_packed, jax.default_backend()
+        )
         return jnp.reshape(out, (len(q), *out.shape[2:]))
 
     def recur(

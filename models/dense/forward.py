@@ -36,7 +36,9 @@ def dense_forward(model: Any, rows: Rows, remat: bool, result: Result, *argument
     length = min(rows.token_ids.shape[1], model.shape.max_model_len)
     # Unwrapped, or `nnx.capture` would record these modules as outputs.
     module = inspect.unwrap(type(model).with_context)(model, length)
-    graph, state = nnx.split(inspect.unwrap(type(model).with_layout)(module, MeshLayout()))
+    module = inspect.unwrap(type(model).with_layout)(module, MeshLayout())
+    module.origin = None  # so that a policy and its reference share one program
+    graph, state = nnx.split(module)
     # As in the engine, float32 means full precision on accelerators too, unless the caller chose one.
     weights = [each.get_value() for _, each in nnx.to_flat_state(state) if isinstance(each, nnx.Param)]
     is_float32 = all(weight.dtype == jnp.float32 for weight in weights)
@@ -78,12 +80,12 @@ def _through_layers(module: Any, rows: Rows, remat: bool) -> Pass:
         if "inputs_embeds" not in inspect.signature(module.hidden_states).parameters:
             raise ValueError(f"{type(module).__name__}.hidden_states has no parameter inputs_embeds.")
         more["inputs_embeds"] = rows.inputs_embeds.reshape(rows.token_ids.size, -1)
-    hidden = module.hidden_states(rows.token_ids.ravel(), positions.ravel(), context, **more)
-    if rows.routed_experts is not None and rows.routed_experts.shape[2] != len(module.layer_caches):
-        raise ValueError(f"routed_experts must have a row for each of {len(module.layer_caches)} layers.")
-    if rows.routed_experts is not None and not context.routes.taken:
-        raise ValueError("routed_experts was given, but this model has no experts.")
-    return Pass(module, rows, context, hidden.reshape(*rows.token_ids.shape, -1))
+    flat = module.hidden_states(rows.token_ids.ravel(), positions.ravel(), context, **more)
+    return Pass(module, rows, context, flat.reshape(*rows.token_ids.shape, -1))
+
+
+def hidden(done: Pass) -> jax.Array:
+    return done.hidden
 
 
 def logits(done: Pass) -> jax.Array:
@@ -156,4 +158,6 @@ def _entropy(logprobs: jax.Array) -> jax.Array:
 
 
 def _logits_of(module: Any, hidden: jax.Array) -> jax.Array:
+    if not module.shape.generates:
+        raise ValueError("This model has no head for the next token. Use final_hidden_states and scores.")
     return jnp.reshape(module.logits(hidden.reshape(-1, hidden.shape[-1])), (*hidden.shape[:2], -1))

@@ -1,6 +1,7 @@
 """A module inside a JAX transformation, with the changes to its variables carried out again."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from flax import nnx
@@ -11,6 +12,30 @@ T = TypeVar("T")
 def is_captured(module: nnx.Module) -> bool:
     """Whether `nnx.capture` is watching. It patches classes, so no cached trace may stand in for a call."""
     return hasattr(module, "__captures__")
+
+
+def may_change_itself(module: nnx.Module) -> bool:
+    """Our own layers never do. A user's may sow or draw random numbers, which a plain `jit` would lose."""
+    is_ours = (type(part).__module__.startswith("pagejax.") for _, part in nnx.iter_modules(module))
+    return is_captured(module) or not all(is_ours)
+
+
+@contextlib.contextmanager
+def mending_captures(module: nnx.Module) -> Iterator[None]:
+    """`nnx.capture` marks lists too, which then cannot be merged, and leaves all its marks after an error."""
+
+    def unmark(kind: type) -> None:
+        if is_captured(module):
+            for _, part in list(nnx.iter_modules(module)):
+                if isinstance(part, kind) and is_captured(part):  # type: ignore[arg-type]
+                    delattr(part, "__captures__")
+
+    unmark(nnx.List)
+    try:
+        yield
+    except BaseException:
+        unmark(nnx.Module)
+        raise
 
 
 def run_split(

@@ -90,12 +90,25 @@ def checked_rows(
         embeds,
         integers("routed_experts", options.get("routed_experts"), ndim=4),
     )
+    if rows.routed_experts is not None:
+        _check_experts(options.get("routed_experts"), rows.routed_experts.shape[2], shape)
     if not rows.is_packed:
         _check_length(ids.shape[1], shape)
     if not isinstance(attention_mask, jax.Array):
         is_live = np.ones(ids.shape, bool) if attention_mask is None else np.asarray(attention_mask, bool)
         _check_values(shape, is_live, token_ids, options)
     return rows
+
+
+def _check_experts(experts: object, num_layers: int, shape: ModelShape) -> None:
+    if not shape.num_experts:
+        raise ValueError("routed_experts was given, but this model has no experts.")
+    if num_layers != shape.num_layers:
+        raise ValueError(f"routed_experts must have a row for each of {shape.num_layers} layers.")
+    if isinstance(experts, np.ndarray) and experts.max() >= shape.num_experts:
+        raise ValueError(
+            f"routed_experts names expert {experts.max()}, but the model has {shape.num_experts}."
+        )
 
 
 def _check_length(length: int, shape: ModelShape) -> None:

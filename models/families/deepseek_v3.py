@@ -98,7 +98,10 @@ DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     describe=describe,
     tensor_names=expert_tensor_names(
-        {**ROUTER_RENAMES, **_RENAMES}, fused=_fused, unused=r"^(vision_tower|mm_projector)\."
+        {**ROUTER_RENAMES, **_RENAMES},
+        fused=_fused,
+        joined=(".kv_b_proj",),
+        unused=r"^(vision_tower|mm_projector)\.",
     ),
 )
 KIMI_K2 = replace(DEEPSEEK_V3, model_type="kimi_k2")

@@ -7,7 +7,6 @@ from pagejax.models.config import MAX_HEAD_DIM, DecoderConfig, Experts, Fields, 
 from pagejax.models.families.gemma2 import GEMMA2
 from pagejax.models.families.shared import (
     Family,
-    expert_tensor_names,
     read_experts,
     ropes_by_layer_type,
     rotary_decoder,
@@ -16,6 +15,7 @@ from pagejax.models.families.shared import (
 )
 from pagejax.models.layers.gemma4 import Gemma4Block, KeysAsValues, NormedValues, ScaledRouter, SharedKeys
 from pagejax.models.layers.rope import read_rope
+from pagejax.models.loading.tensor_names import TensorNames
 
 _ROPES = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -23,7 +23,7 @@ _ROPES = {
 }
 _RENAMES = {
     **GEMMA2.tensor_names.renames,
-    "router.proj": "router",
+    "router.proj.weight": "router.weight",
     "router": "moe.router",
     "experts": "moe.experts",
     "post_feedforward_layernorm_1": "dense_output_norm",
@@ -136,8 +136,12 @@ GEMMA4 = Family(
     architecture="Gemma4ForCausalLM",
     model_type="gemma4_text",
     describe=describe,
-    tensor_names=expert_tensor_names(
-        _RENAMES, experts_in="moe", unused=r"^((vision|audio)_(tower|embedder)|embed_(vision|audio))\."
+    tensor_names=TensorNames(
+        renames=_RENAMES,
+        transposed=r"\.experts\.",
+        experts_in="moe",
+        joined=(".experts.gate_up_proj",),
+        unused=r"^((vision|audio)_(tower|embedder)|embed_(vision|audio))\.",
     ),
 )
 GEMMA4_VARIANTS = (

@@ -54,6 +54,8 @@ GPT_OSS = Family(
     model_type="gpt_oss",
     describe=describe,
     tensor_names=TensorNames(
-        renames={**LLAMA_RENAMES, "down_proj_bias": "down_bias"}, fused=lambda config: _INTERLEAVED
+        renames={**LLAMA_RENAMES, "down_proj_bias": "down_bias"},
+        fused=lambda config: _INTERLEAVED,
+        joined=(".experts.gate_up_proj", ".gate_up_proj_bias"),
     ),
 )

@@ -28,7 +28,9 @@ def describe_with_experts(fields: Fields) -> DecoderConfig:
     return with_shared_expert(hybrid_decoder(fields), fields)
 
 
-_NAMES = replace(QWEN3_NEXT.tensor_names, joined=(".linear_attn.in_proj_qkv",))
+_NAMES = replace(
+    QWEN3_NEXT.tensor_names, joined=(".linear_attn.in_proj_qkv", ".conv1d", ".experts.gate_up_proj")
+)
 QWEN3_5 = tuple(
     replace(
         QWEN3_NEXT, architecture=architecture, model_type=model_type, describe=reader, tensor_names=_NAMES

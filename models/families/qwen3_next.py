@@ -121,7 +121,7 @@ QWEN3_NEXT = Family(
         _RENAMES,
         unused=r"^(mtp|visual)\.",
         fused=_fusions,
-        joined=(".linear_attn.in_proj_qkvz", ".linear_attn.in_proj_ba"),
+        joined=(".linear_attn.in_proj_qkvz", ".linear_attn.in_proj_ba", ".conv1d"),
         mixer_name=lambda layer: "linear_attn" if isinstance(layer.mixer, DeltaHeads) else "self_attn",
     ),
 )

@@ -10,7 +10,7 @@ from flax import nnx
 from pagejax.models.causal_lm import Attend, StepContext
 from pagejax.models.config import DecoderConfig, LayerConfig
 from pagejax.models.context import Routes
-from pagejax.models.dense.lifting import is_captured
+from pagejax.models.dense.lifting import may_change_itself
 from pagejax.models.layers.attention import Attention, Mixer
 from pagejax.models.layers.dense import MLP, Norm, normed
 from pagejax.models.layers.moe import MixtureOfExperts, Routing
@@ -43,7 +43,7 @@ class Block(nnx.Module):
         layout: MeshLayout,
     ) -> jax.Array:
         halves: Any = _before_mixing, _after_mixing
-        before, after = map(inspect.unwrap, halves) if is_captured(self) else halves
+        before, after = map(inspect.unwrap, halves) if may_change_itself(self) else halves
         mixed = self.self_attn.mix(context, index, before(self, x, rotation, layout))
         is_live = context.is_live if isinstance(context, StepContext) else None
         routes: Routes = getattr(context, "routes", Routes())

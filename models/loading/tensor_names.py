@@ -55,11 +55,12 @@ class TensorNames:
             names = [name for name in names if f".{self.mixer_name(config.layers[int(found[1])])}." in name]
         return [name[1:-1] for name in dict.fromkeys(names)]
 
-    def module_name(self, layer: str, config: DecoderConfig) -> str:
-        """The module of transformers that holds this Linear of the decoder, without `prefix`."""
-        names = self.stored_names(layer, config)
-        alone = [name for name in names if self._renamed(name) == f".{layer}."]
-        return ([name for name in names if name.endswith(self.joined)] or alone)[-1]
+    def stored_name(self, weight: str, config: DecoderConfig) -> str:
+        """The module or tensor of transformers that holds this one of the decoder, without `prefix`."""
+        names = self.stored_names(weight, config)
+        ends = tuple(end + own for end in self.joined for own in ("", ".weight", ".bias"))
+        alone = [name for name in names if self._renamed(name) == f".{weight}."]
+        return ([name for name in names if name.endswith(ends)] or alone)[-1]
 
     def layers_in(self, module: str, num_rows: int, config: DecoderConfig) -> dict[str, np.ndarray]:
         """The decoder's layers within a module of transformers, and which of its outputs each has."""

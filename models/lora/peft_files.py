@@ -60,8 +60,8 @@ def save_lora(
     check_fit(layers, shapes)
     names, config, prefix = _naming(model)
     modules = {}
-    for module in dict.fromkeys(names.module_name(layer, config) for layer in layers):
-        size_out = sum(shapes[layer][0] for layer in shapes if names.module_name(layer, config) == module)
+    for module in dict.fromkeys(names.stored_name(layer, config) for layer in layers):
+        size_out = sum(shapes[layer][0] for layer in shapes if names.stored_name(layer, config) == module)
         parts = names.layers_in(module, size_out, config)
         given = [(rows, _on_host(layers[layer])) for layer, rows in parts.items() if layer in layers]
         modules[prefix + module] = _joined(given, size_out)

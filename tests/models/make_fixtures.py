@@ -9,17 +9,30 @@ import tempfile
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from tests.models.families.published import PUBLISHED
 from tests.models.reference import (
     CASES,
     FIXTURES,
+    HEADS,
     KEPT_LOGITS,
+    POOLED_LENGTHS,
     REAL_MODELS,
     RECENT_CASES,
     TOKEN_IDS,
+    WRAPPERS,
+    assert_matches_transformers,
+    export,
     write_case,
+    write_with_head,
+    write_wrapped,
 )
 from tests.support.tiny import write_json
 
@@ -34,16 +47,16 @@ PROMPTS = [
 NEW_TOKENS = 24
 
 
-def load(name):
+def load(name, kind=AutoModelForCausalLM, strict=False):
     # Eager attention is the one that applies Gemma 2's soft cap.
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = kind.from_pretrained(
         name,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not report["missing_keys"], report
+    assert not report["missing_keys"] and not (strict and report["unexpected_keys"]), report
     return model.eval()
 
 
@@ -80,6 +93,42 @@ def record_tiny_training():
         for name, value in {"logprobs": logprobs, "slope": slope, "gradient": gradient}.items():
             records[f"{case}.{name}"] = value.detach().numpy()
     np.savez_compressed(FIXTURES / "tiny_training.npz", **records)
+
+
+def record_pooled():
+    """Of each prefix of the tokens that ends at one of `POOLED_LENGTHS`."""
+    records = {}
+    for case in HEADS:
+        with tempfile.TemporaryDirectory() as folder:
+            is_bare = "SequenceClassification" not in HEADS[case][1]
+            model = load(
+                write_with_head(folder, case), AutoModel if is_bare else AutoModelForSequenceClassification
+            )
+            outputs = [model(torch.tensor(TOKEN_IDS[None, :length])) for length in POOLED_LENGTHS]
+        records[case] = np.stack(
+            [each.last_hidden_state[0, -1] if is_bare else each.logits[0] for each in outputs]
+        )
+    np.savez_compressed(FIXTURES / "tiny_pooled.npz", **records)
+
+
+def check_exports():
+    """Records nothing: transformers must load each export whole, and give the recorded answers."""
+    for case, wrapper in [*((case, None) for case in CASES), *WRAPPERS.items()]:
+        with tempfile.TemporaryDirectory() as folder:
+            source = write_wrapped(f"{folder}/in", case) if wrapper else write_case(f"{folder}/in", case)
+            model = load(export(source, f"{folder}/out"), strict=True)
+            assert_matches_transformers(model(torch.tensor(TOKEN_IDS[None])).logits[0].numpy(), case)
+        print("transformers agrees with the export of", case, wrapper or "")
+    for case in HEADS:
+        with tempfile.TemporaryDirectory() as folder:
+            kind = (
+                AutoModelForSequenceClassification
+                if "SequenceClassification" in HEADS[case][1]
+                else AutoModel
+            )
+            source = write_with_head(f"{folder}/in", case)
+            models = load(source, kind), load(export(source, f"{folder}/out"), kind, strict=True)
+            torch.testing.assert_close(*(model(torch.tensor(TOKEN_IDS[None]))[0] for model in models))
 
 
 def record_published():
@@ -160,7 +209,9 @@ if __name__ == "__main__":
     with torch.no_grad():
         record_tiny_logits()
         record_tiny_training()
+        record_pooled()
         record_published()
+        check_exports()
         for short_name, name in REAL_MODELS.items():
             if "tiny" not in sys.argv:
                 record_greedy(short_name, name)

@@ -1,11 +1,14 @@
 """The cases for which transformers' answers are recorded, by make_fixtures.py."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
+from pagejax.models import load_model, open_model, save_checkpoint
 from tests.support.recent import RECENT
-from tests.support.tiny import FAMILIES, write_tiny_checkpoint
+from tests.support.tiny import FAMILIES, write_json, write_tiny_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
@@ -89,6 +92,64 @@ VERSION_1_CONFIG = {
 def write_case(folder, case, seed=0):
     family, overrides = CASES[case]
     return write_tiny_checkpoint(folder, family, seed=seed, **overrides)
+
+
+# The case that each stands on, its architecture, and further fields.
+HEADS = {
+    "reward": (
+        "llama",
+        "LlamaForSequenceClassification",
+        {"num_labels": 1, "pad_token_id": int(TOKEN_IDS[8])},
+    ),
+    "classifier": ("gpt2", "GPT2ForSequenceClassification", {"id2label": dict(enumerate("abc"))}),
+    "gemma_classifier": ("gemma3_text", "Gemma3TextForSequenceClassification", {}),
+    "embedder": ("mistral", "MistralModel", {}),
+}
+POOLED_LENGTHS = (1, 9, 24)
+# The names of each case beside a vision tower.
+WRAPPERS = {
+    "gemma3_text": ("Gemma3ForConditionalGeneration", "gemma3"),
+    "gemma4_text": ("Gemma4ForConditionalGeneration", "gemma4"),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
+    "deepseek_v3": ("KimiK25ForConditionalGeneration", "kimi_k25"),
+    "ministral3": ("Mistral3ForConditionalGeneration", "mistral3"),
+    "mistral": ("Mistral3ForConditionalGeneration", "mistral3"),
+}
+
+
+def write_with_head(folder, name):
+    case, architecture, fields = HEADS[name]
+    folder = write_case(folder, case)
+    config = json.loads((folder / "config.json").read_text()) | fields | {"architectures": [architecture]}
+    write_json(folder / "config.json", config)
+    tensors = {
+        key: x for key, x in load_file(folder / "model.safetensors").items() if key != "lm_head.weight"
+    }
+    if "SequenceClassification" in architecture:
+        shape = fields.get("num_labels") or len(fields.get("id2label", "ab")), config.get("n_embd", 64)
+        tensors["score.weight"] = np.random.RandomState(0).normal(0, 0.1, shape).astype(np.float32)
+    else:
+        tensors = {key.removeprefix("model."): x for key, x in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_wrapped(folder, case):
+    folder, (architecture, model_type) = write_case(folder, case), WRAPPERS[case]
+    text = json.loads((folder / "config.json").read_text())
+    outer = {"architectures": [architecture], "model_type": model_type, "vision_config": {}}
+    del text["architectures"]
+    write_json(
+        folder / "config.json",
+        outer | {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"]},
+    )
+    return folder
+
+
+def export(folder, target, **options):
+    source = open_model(folder)
+    save_checkpoint(source, load_model(source, **options).params, target, format="huggingface")
+    return target
 
 
 def assert_matches_transformers(logits, case):
