@@ -166,6 +166,7 @@ class AsyncLLM:
         dp_rank: int | None = None,
         dp_relax: bool = True,
         cache_salt: str | None = None,
+        tenant: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of `output_kind` up to a finished one. Cancelling or closing it aborts them."""
         request = await asyncio.to_thread(
@@ -178,6 +179,7 @@ class AsyncLLM:
             dp_rank=dp_rank,
             dp_relax=dp_relax,
             cache_salt=cache_salt,
+            tenant=tenant,
         )
         kind, earlier = request.params.output_kind, None
         with self.submit([request], final_only=kind is RequestOutputKind.FINAL_ONLY) as stream:

@@ -70,6 +70,7 @@ class LLM:
         dp_rank: int | Sequence[int | None] | None = None,
         dp_relax: bool | Sequence[bool | None] | None = True,
         cache_salt: str | Sequence[str | None] | None = None,
+        tenant: str | Sequence[str | None] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output per prompt, in order. All prompts are checked before any runs.
 
@@ -83,6 +84,7 @@ class LLM:
             "dp_rank": dp_rank,
             "dp_relax": dp_relax,
             "cache_salt": cache_salt,
+            "tenant": tenant,
         }
         columns = {name: _per_prompt(name, value, len(batch)) for name, value in arguments.items()}
         requests = []
@@ -107,6 +109,8 @@ class LLM:
         """Every process makes the same call, and so derives the same plans without a word between them."""
         if (policy := self.engine.options.scheduling_policy) in ("aging", "deadline"):
             raise ValueError(f"On several hosts, LLM cannot use the policy {policy}: their clocks differ.")
+        if self.engine.options.max_inter_token_ms:
+            raise ValueError("On several hosts, LLM cannot use max_inter_token_ms: their clocks differ.")
         scheduled = [request.samples[0] for request in requests]
         processes.check_same(
             {
@@ -116,7 +120,9 @@ class LLM:
                     [getattr(each, "__qualname__", type(each)) for each in r.params.logits_processors or ()]
                     for r in requests
                 ],
-                "the placement": [(r.priority, r.dp_rank, r.dp_relax, r.cache_salt) for r in scheduled],
+                "the placement": [
+                    (r.priority, r.dp_rank, r.dp_relax, r.cache_salt, r.tenant) for r in scheduled
+                ],
             }
         )
 

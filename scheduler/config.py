@@ -8,6 +8,8 @@ from pagejax.scheduler.checks import check_number, check_tenant_weights
 from pagejax.scheduler.request import Request
 
 POLICIES = ("priority", "fcfs", "aging", "deadline", "fair")
+POLICY_OPTIONS = {"aging_seconds": "aging", "default_deadline_seconds": "deadline", "tenant_weights": "fair"}
+"""The options that only one policy reads."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)

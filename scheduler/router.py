@@ -4,18 +4,16 @@ import itertools
 from array import array
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pagejax.errors import check_int
-from pagejax.scheduler.admission import Admission
 from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.spans import longest_sequence
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.drafts import accept_drafts
 from pagejax.scheduler.job import Job, by_order
-from pagejax.scheduler.pacing.alignment import Alignment
 from pagejax.scheduler.pacing.cost import StepCost
-from pagejax.scheduler.pacing.promise import explain_limit, limit_tokens
+from pagejax.scheduler.pacing.pace import Pace
 from pagejax.scheduler.plan import Decode, DecodeBatch, ScheduledItem, SchedulerStats, StepPlan
 from pagejax.scheduler.policy import Standing, standing
 from pagejax.scheduler.rank import Due, Rank
@@ -57,7 +55,7 @@ class Router:
         self._ranks = [Rank(config, index, self._host_tier) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
         self._shares = Shares(config) if config.policy == "fair" else None
-        self._alignment = Alignment(self._ranks, self._waiting) if config.max_prefill_hold_steps else None
+        self._pace = Pace(self._ranks, self._waiting, self._shares)
         self._jobs: dict[str, Job] = {}
         self._stop_tokens: Counter[int] = Counter()  # of all unfinished requests
         self._arrivals = itertools.count()
@@ -95,7 +93,7 @@ class Router:
         for rank in ranks:
             rank.grow()
         tier = min([tier for rank in ranks if (tier := rank.decoding_tier()) is not None], default=None)
-        self._admit(tier)
+        self._pace.admit(tier, self.step_cost)
         for rank in ranks:
             for victim in rank.victims:
                 if not victim.ended:
@@ -170,24 +168,6 @@ class Router:
         """The id of the last request in the order that has never been admitted."""
         never_run = self._waiting.never_run
         return never_run[-1].request_id if never_run else None
-
-    def _admit(self, decoding_tier: Any) -> None:
-        """Settles who starts in this step, and how many tokens the step may hold (S10, D7)."""
-        ranks, is_limited = self._ranks, False
-        if self.config.max_inter_token_ms:
-            for rank in ranks:
-                rank.token_limit = self.config.max_num_batched_tokens
-            if is_limited := decoding_tier is not None:
-                limit_tokens(ranks, self.step_cost, decoding_tier)
-        is_held = self._alignment and self._alignment.holds(decoding_tier)
-        admitted = [] if is_held else Admission(ranks, self._waiting, decoding_tier).run()
-        for job in admitted:
-            if self._shares and job.rank is not None and (reason := self._shares.start(job)):
-                ranks[job.rank].explain(job, "charged", reason)
-        if is_limited:
-            if admitted:  # after a cache hit, its chunk lies deeper than was allowed for
-                limit_tokens(ranks, self.step_cost, decoding_tier)
-            explain_limit(ranks, self.step_cost, decoding_tier)
 
     def _follow_up(
         self, rank: Rank, job: Job, chunk: ScheduledItem | None, sampled: Mapping[str, Sequence[int]]

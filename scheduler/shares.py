@@ -39,6 +39,7 @@ class _Clock:
     accounts: dict[str | None, _Account] = dataclasses.field(default_factory=dict)
     # The latest start so far, as of each of the last admissions: half as many as the requests under way.
     recent: deque[float] = dataclasses.field(default_factory=lambda: deque([0.0]))
+    leader: str | None = None  # the tenant of the latest start
     num_open: int = 0
     num_started: int = 0
     sweep_at: int = 64
@@ -61,6 +62,7 @@ class _Bill(NamedTuple):
     num_guessed: int
     num_charged: float  # in advance
     num_cached: int | None = None  # at its first admission
+    has_passed: bool = False
 
 
 class Shares:
@@ -89,17 +91,24 @@ class Shares:
         bill, clock = self._bills[job], self._clocks[job.tier]
         if bill.num_cached is not None:
             return None
-        self._bills[job] = bill._replace(num_cached=job.num_scheduled)
         account = clock.accounts[bill.tenant]
+        start, latest = account.starts[job], clock.recent[-1]
+        if start >= latest:
+            clock.leader = bill.tenant
+        self._bills[job] = bill._replace(num_cached=job.num_scheduled, has_passed=bill.tenant != clock.leader)
         clock.num_started += 1
-        clock.recent.append(max(clock.recent[-1], account.starts[job]))
+        clock.recent.append(max(latest, start))
         while len(clock.recent) > clock.num_started // 2 + 1:
             clock.recent.popleft()
         tenant = "the unnamed tenant" if bill.tenant is None else f"tenant {bill.tenant}"
         return (
-            f"{tenant}, of weight {account.weight:g}, was due at virtual time {account.starts[job]:.0f} "
+            f"{tenant}, of weight {account.weight:g}, was due at virtual time {start:.0f} "
             f"and paid for {bill.num_charged:.0f} tokens in advance"
         )
+
+    def has_passed(self, job: Job) -> bool:
+        """Whether it entered ahead of another tenant's request that had started already."""
+        return self._bills[job].has_passed
 
     def close(self, job: Job) -> None:
         """Settles: the tenant pays for the prompt tokens that were computed, once, and for the output."""

@@ -11,7 +11,7 @@ from pagejax.runtime.cli.files import name_of, read_lines, unique_keys
 from pagejax.runtime.values.sampling_params import SamplingParams
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
-PLACEMENT_KEYS = ("priority", "deadline", "dp_rank", "dp_relax", "cache_salt")
+PLACEMENT_KEYS = ("priority", "deadline", "dp_rank", "dp_relax", "cache_salt", "tenant")
 SAMPLING_KEYS = tuple(
     field.name for field in dataclasses.fields(SamplingParams) if field.name != "output_kind"
 )

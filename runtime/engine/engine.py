@@ -140,7 +140,7 @@ class Engine:
         return request
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
-        """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax and cache_salt."""
+        """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax, cache_salt, tenant."""
         request = self.prepare_request(request_id, prompt, params, **placement)
         if request.params.output_kind is not RequestOutputKind.CUMULATIVE:
             raise InvalidRequestError("output_kind is for AsyncLLM: step() is cumulative.", "output_kind")

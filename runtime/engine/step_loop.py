@@ -17,11 +17,14 @@ from pagejax.runtime.engine.ledger import Ledger, Outcome
 from pagejax.runtime.engine.packing import Drafts, Packer, processor_rows
 from pagejax.runtime.engine.rows import Rows
 from pagejax.runtime.engine.scores import wanted_ids
+from pagejax.runtime.engine.timing.pacer import Pacer
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.values.messages import Ended, PreparedRequest, Update
 from pagejax.runtime.values.outputs import EngineStats
 from pagejax.scheduler import Router, SchedulerConfig, StepPlan
+from pagejax.scheduler.config import POLICY_OPTIONS
+from pagejax.scheduler.pacing.cost import BucketCost
 
 _logger = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class _Flight(NamedTuple):
     uses_grammar: bool
     weight_version: int
     start_time: float
+    compile_seconds: float  # the engine's total, before this step
 
 
 class StepLoop:
@@ -53,6 +57,17 @@ class StepLoop:
         self._ledger = Ledger(blueprint, grammars)
         self._in_flight: _Flight | None = None
         self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
+        buckets = [BucketCost(bucket.num_tokens, bucket.decode_only) for bucket in blueprint.batch.buckets]
+        options = blueprint.options
+        self._pacer = Pacer(router.config, buckets) if options.max_inter_token_ms else None
+        if trace:
+            trace.describe_engine(
+                router.config,
+                router.num_ranks,
+                buckets,
+                options.overlap_steps,
+                options.num_speculative_tokens,
+            )
 
     @property
     def has_samples(self) -> bool:
@@ -117,11 +132,13 @@ class StepLoop:
         return EngineStats(num_waiting=load.num_waiting, ranks=load.ranks, **totals)
 
     def _launch(self, weights: StepWeights, drafts: Drafts) -> _Flight:
-        start_time, version = time.monotonic(), self._weights.version
+        start, version = (time.monotonic(), self._runner.programs.compile_seconds), self._weights.version
+        if self._pacer:
+            self.router.step_cost = self._pacer.cost
         plans = self.router.schedule({name: len(tokens) for name, tokens in drafts.items()})
         self._ledger.record_plans(plans)
         if not any(plan.scheduled for plan in plans):
-            return _Flight(plans, None, drafts, False, version, start_time)
+            return _Flight(plans, None, drafts, False, version, *start)
         step, rows = self._packer.pack(plans, self._ledger.samples, drafts)
         if uses_grammar := bool(step.needs & Needs.GRAMMAR):
             step.allowed = self._allowed_tokens(rows)
@@ -133,7 +150,7 @@ class StepLoop:
             asking = rows.where(rows.traits.needs & Needs.PROCESSORS.value, self._ledger.numbered)
             step.processors = processor_rows(asking, len(plans), step.bucket.num_rows)
         result = self._runner.launch(weights, step)
-        return _Flight(plans, (result, rows), drafts, uses_grammar, version, start_time)
+        return _Flight(plans, (result, rows), drafts, uses_grammar, version, *start)
 
     def _allowed_tokens(self, rows: Rows) -> np.ndarray:
         allowed = np.full((len(rows.slots), -(-self._blueprint.vocab_size // 32)), -1, np.int32)
@@ -143,6 +160,7 @@ class StepLoop:
 
     def _commit(self, flight: _Flight) -> None:
         ledger, router = self._ledger, self.router
+        is_awaited = bool(flight.launched and ledger.samples)
         sampled, decoded, ends = (
             ledger.record_result(*flight.launched, flight.drafts, flight.weight_version)
             if flight.launched and ledger.samples  # else nobody is left to wait for it
@@ -159,9 +177,17 @@ class StepLoop:
             ledger.close(ended.sample_id, ended)
         if self._blueprint.options.num_speculative_tokens:
             self._drafts = ledger.next_drafts(sampled, flight.drafts)
+        self._note_time(
+            flight, is_awaited and flight.compile_seconds == self._runner.programs.compile_seconds
+        )
+
+    def _note_time(self, flight: _Flight, is_typical: bool) -> None:
+        timed = flight.start_time, time.monotonic(), flight.plans, is_typical
+        if self._pacer:
+            self._pacer.add_step(*timed)
         if self._trace:
             try:
-                self._trace.add_step(flight.start_time, time.monotonic(), flight.plans)
+                self._trace.add_step(*timed)
             except OSError as error:  # no reason to fail requests
                 _logger.warning("The trace ends here: %s.", error)
                 self._trace.close()
@@ -170,7 +196,12 @@ class StepLoop:
 
 def make_router(blueprint: Blueprint) -> Router:
     options = blueprint.options
-    optional = ("aging_seconds", "default_deadline_seconds", "max_background_prefill_tokens")
+    optional = (
+        *POLICY_OPTIONS,
+        "max_background_prefill_tokens",
+        "max_inter_token_ms",
+        "max_prefill_hold_steps",
+    )
     config = SchedulerConfig(
         num_pages=blueprint.pool.num_pages,
         page_size=blueprint.cache.page_size,

@@ -2,10 +2,17 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pagejax.scheduler import StepPlan
+from pagejax.scheduler import SchedulerConfig, StepPlan
+from pagejax.scheduler.pacing.cost import BucketCost, Work
+
+SIZES = (
+    *("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens", "headroom_pages"),
+    *("enable_prefix_caching", "num_host_pages", "windows", "num_states"),
+)
+"""What a trace tells the simulator of the scheduler's config."""
 
 _END = b"\n]\n"
 
@@ -27,10 +34,34 @@ class TraceWriter:
         self._origin: float | None = None
         self._last_end = 0
         self._num_steps = 0
+        self._config: SchedulerConfig | None = None
         self._write("[\n" + json.dumps(_name("process_name", 0, "pagejax")))
 
-    def add_step(self, start_seconds: float, end_seconds: float, plans: Sequence[StepPlan]) -> None:
-        """Records one step. Times are on any one clock; the trace starts at the first step."""
+    def describe_engine(
+        self,
+        config: SchedulerConfig,
+        num_ranks: int,
+        buckets: Iterable[BucketCost],
+        overlap_steps: bool,
+        num_speculative_tokens: int = 0,
+    ) -> None:
+        """Adds what the simulator needs to stand in for this engine. Perfetto passes over it."""
+        self._config = config
+        args = {name: getattr(config, name) for name in SIZES} | {
+            "num_ranks": num_ranks,
+            "buckets": [bucket[:2] for bucket in buckets],
+            "overlap_steps": overlap_steps,
+            "num_speculative_tokens": num_speculative_tokens,
+        }
+        self._write(",\n" + json.dumps({"ph": "M", "pid": 1, "tid": 0, "name": "engine", "args": args}))
+
+    def add_step(
+        self, start_seconds: float, end_seconds: float, plans: Sequence[StepPlan], is_typical: bool = True
+    ) -> None:
+        """Records one step. Times are on any one clock; the trace starts at the first step.
+
+        A step that is not typical, such as one that compiled, is left out when a cost model is fitted.
+        """
         records = []
         if self._origin is None:
             self._origin = start_seconds
@@ -44,7 +75,7 @@ class TraceWriter:
         for rank, plan in enumerate(plans):
             if plan.scheduled:
                 where = {"ph": "X", "pid": 1, "tid": 2 * rank + 1, "ts": start, "dur": self._last_end - start}
-                records.append(where | _describe(plan, self._num_steps))
+                records.append(where | _describe(plan, self._num_steps, self._config, is_typical))
             for kind, request_id, reason in plan.events:
                 where = {"ph": "i", "s": "t", "pid": 1, "tid": 2 * rank + 2, "ts": planned}
                 args = {"request_id": request_id, "reason": reason, "rank": rank, "step": self._num_steps}
@@ -73,7 +104,7 @@ def _name(kind: str, track: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "pid": 1, "tid": track, "name": kind, "args": {"name": name}}
 
 
-def _describe(plan: StepPlan, step: int) -> dict[str, Any]:
+def _describe(plan: StepPlan, step: int, config: SchedulerConfig | None, is_typical: bool) -> dict[str, Any]:
     prefills = {
         item.request_id: item.num_tokens
         for item in plan.scheduled
@@ -87,6 +118,9 @@ def _describe(plan: StepPlan, step: int) -> dict[str, Any]:
         "prefill_tokens": prefills,
         "num_page_saves": len(plan.page_saves),
         "num_page_loads": len(plan.page_loads),
+        "longest_context": max(item.start + item.num_tokens for item in plan.scheduled),
+        "work": Work.of(plan, config)._asdict(),
+        "is_typical": is_typical,
     }
     return {
         "name": "mixed" if prefills and num_decodes else "prefill" if prefills else "decode",

@@ -63,6 +63,7 @@ class Intake:
         dp_rank: int | None = None,
         dp_relax: bool | None = True,
         cache_salt: str | None = None,
+        tenant: str | None = None,
     ) -> PreparedRequest:
         """Tokenises a request or raises InvalidRequestError. `deadline` is in seconds from now."""
         now = time.monotonic()
@@ -76,7 +77,7 @@ class Intake:
             message = "thinking_token_budget needs a chat, whose template says how the model thinks."
             raise InvalidRequestError(message, "thinking_token_budget")
         max_tokens = self._max_tokens(len(token_ids), params)
-        placement = self._placement(now, priority, deadline, dp_rank, dp_relax, cache_salt)
+        placement = self._placement(now, priority, deadline, dp_rank, dp_relax, cache_salt, tenant)
         samples = tuple(
             Request(
                 request_id if params.n == 1 else f"{request_id}#{index}",
@@ -90,7 +91,7 @@ class Intake:
         try:
             self._check_with_policy(samples[0])
         except ValueError as error:
-            field = next((name for name in ("deadline", "priority") if str(error).startswith(name)), None)
+            field = next((name for name in placement if str(error).startswith(name)), None)
             raise InvalidRequestError(str(error), field) from error
         request = PreparedRequest(
             request_id=request_id,
@@ -197,6 +198,7 @@ class Intake:
         dp_rank: object,
         dp_relax: object,
         cache_salt: object,
+        tenant: object,
     ) -> dict[str, Any]:
         """The scheduler's view of a request, beside its tokens. None stands for each default."""
         last_rank = self._limits.num_ranks - 1
@@ -207,6 +209,7 @@ class Intake:
             "dp_rank": None if dp_rank is None else check_int("dp_rank", dp_rank, 0, last_rank),
             "dp_relax": dp_relax is None or check_bool("dp_relax", dp_relax),
             "cache_salt": None if cache_salt is None else check_text("cache_salt", cache_salt),
+            "tenant": None if tenant is None else check_text("tenant", tenant),
         }
         policy = self._limits.policy
         unread = "priority" if policy == "deadline" else "deadline"

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from pagejax.errors import check_bool, check_float, check_int
 from pagejax.runtime.values import vllm_settings
-from pagejax.scheduler.config import POLICIES
+from pagejax.scheduler.checks import check_tenant_weights
+from pagejax.scheduler.config import POLICIES, POLICY_OPTIONS
 
 T = TypeVar("T")
 
@@ -106,9 +107,18 @@ class EngineOptions:
     default_deadline_seconds: float | None = _option(
         None, float, "Policy deadline: for requests that bring none.", low=0
     )
+    tenant_weights: Mapping[str, float] | None = _option(
+        None, dict, "Policy fair, JSON: weights by tenant, 1 if not named. A server's are key-1, key-2, ..."
+    )
     headroom_pages: int = _option(2, int, "Free pages that a newcomer leaves each running request.", low=0)
     max_background_prefill_tokens: int | None = _option(
         None, int, "Prefill tokens per step and rank while a more urgent request decodes."
+    )
+    max_inter_token_ms: float | None = _option(
+        None, float, "Keep steps this short while a request decodes, by cutting prefills to fit.", low=0.001
+    )
+    max_prefill_hold_steps: int = _option(
+        0, int, "Hold new requests up to this many steps, so that ranks prefill together.", low=0
     )
     overlap_steps: bool = _option(
         True, bool, "Plan and dispatch the next step while one runs.", alias="async_scheduling"
@@ -132,6 +142,8 @@ class EngineOptions:
     process_id: int | None = _option(None, int, "Several hosts: the index of this process.", low=0)
 
     def __post_init__(self) -> None:
+        if self.tenant_weights is not None:  # first, since the usual message would show the value
+            check_tenant_weights(self.tenant_weights)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
@@ -146,9 +158,11 @@ class EngineOptions:
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
         if self.reasoning_parser and self.skip_tokenizer_init:
             raise ValueError("reasoning_parser reads text, so it cannot go with skip_tokenizer_init.")
-        for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
+        for name, policy in POLICY_OPTIONS.items():
             if getattr(self, name) is not None and self.scheduling_policy != policy:
                 raise ValueError(f"{name} has no effect unless scheduling_policy is {policy}.")
+        if self.max_prefill_hold_steps and self.data_parallel_size == 1:
+            raise ValueError("max_prefill_hold_steps aligns ranks, so it needs a data_parallel_size above 1.")
         if self.max_background_prefill_tokens and self.scheduling_policy == "fcfs":
             raise ValueError("max_background_prefill_tokens has no effect under fcfs: nothing is background.")
         if self.host_cache_gb and not self.enable_prefix_caching:

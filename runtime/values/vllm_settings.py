@@ -74,8 +74,9 @@ REFUSED = {
         *_context_parallel_size dcp* cp_* pcp pp_* *dbo* ubatch_size *eplb* *elastic_ep* all2all_*
         enable_hc_sp expert_placement_strategy enable_ep_* *nccl* enable_batch_sharded_sampling
         enable_shm_*""",
+    "Use max_prefill_hold_steps.": "*prefill_hold* prefill_schedule_*",
     "See the scheduler's options, and trace_file for its reasons.": """
-        scheduler_* max_num_* long_prefill_* watermark *prefill_hold* prefill_schedule_* cache_aware_*
+        scheduler_* max_num_* long_prefill_* watermark cache_aware_*
         async_scheduling_depth stream_interval performance_mode""",
     "pagejax chooses each layer's cache itself.": """
         *mamba* *replayssm* prefix_* kv_sharing_* kv_cache_dtype_skip_layers swa_* disable_sliding_window

@@ -1,5 +1,6 @@
 """D7: ranks step together, so a prefill on one stalls the decodes of all. They had better prefill at once."""
 
+import itertools
 from typing import Any
 
 from pagejax.scheduler.job import by_order
@@ -14,7 +15,6 @@ class Alignment:
         self._ranks, self._waiting = ranks, waiting
         self._max_steps = ranks[0].config.max_prefill_hold_steps
         self._num_steps = 0  # held in a row
-        self._last_tier: Any = None  # the least urgent that ran when this hold began
 
     def holds(self, decoding_tier: Any) -> bool:
         is_held = (
@@ -36,13 +36,14 @@ class Alignment:
         num_ready = sum([bool(rank.prefills) for rank in ranks]) + len(starts) - num_unfilled
         if not starts or num_ready == len(ranks):
             return False
-        if not self._num_steps:
-            self._last_tier = max([job.tier for rank in ranks for job in rank.running])
-        if any(
-            job.rank is not None or job.tier < self._last_tier for jobs in (flexible, *pinned) for job in jobs
-        ):
+        last_tier = max([_last_tier(rank) for rank in ranks if rank.running])
+        if any(job.rank is not None or job.tier < last_tier for job in itertools.chain(flexible, *pinned)):
             return False
         rank, job = starts[0]
         reason = f"only {num_ready} of {len(ranks)} ranks could prefill"
         rank.explain(job, "held", f"{reason}; step {self._num_steps + 1} of at most {self._max_steps}")
         return True
+
+
+def _last_tier(rank: Rank) -> Any:
+    return max(rank.decodes.tiers[-1:] + [job.tier for job in rank.prefills])

@@ -34,9 +34,8 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, plan: StepPlan, config: SchedulerConfig | None) -> Self:
-        chunks = [(item.start, item.num_tokens) for item in plan.scheduled if item.num_tokens > 1]
-        contexts = [item.start + 1 for item in plan.scheduled if item.num_tokens == 1]
-        work = cls.count(config, len(contexts), sum(contexts), chunks)
+        decodes, chunks = plan.scheduled.decodes, [(i.start, i.num_tokens) for i in plan.scheduled.chunks]
+        work = cls.count(config, len(decodes.slots), decodes.num_context_tokens, chunks)
         return work._replace(num_copies=len(plan.page_saves) + len(plan.page_loads))
 
     @classmethod

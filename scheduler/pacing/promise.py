@@ -10,36 +10,23 @@ from pagejax.scheduler.rank import Rank
 _LEAST_PREFILL = 16  # tokens a step, so that a promise that cannot be kept starves nobody
 
 
-def limit_tokens(ranks: list[Rank], cost: StepCost | None, decoding_tier: Any) -> None:
-    """Lowers `token_limit` to what the promise allows. It is one limit, because all ranks pad alike."""
-    config, most = ranks[0].config, ranks[0].token_limit
+def promised_limit(ranks: list[Rank], most: int, cost: StepCost | None, decoding_tier: Any) -> int:
+    """The tokens that the promise allows a rank, up to `most`. It is one limit, because all pad alike."""
+    config = ranks[0].config
     assert config.max_inter_token_ms is not None
-    limit = min(max([len(rank.running) for rank in ranks]) + min(_LEAST_PREFILL, config.page_size), most)
-    if cost:
-        sizes, promise = cost.sizes(limit, most), config.max_inter_token_ms * 1e-3
-        too_slow = bisect.bisect(sizes, promise, lo=1, key=lambda n: _seconds(ranks, n, cost, decoding_tier))
-        limit = sizes[too_slow - 1]
-    for rank in ranks:
-        rank.token_limit = limit
+    least = min(max([len(rank.running) for rank in ranks]) + min(_LEAST_PREFILL, config.page_size), most)
+    if cost is None:
+        return least
+    sizes, promise = cost.sizes(least, most), config.max_inter_token_ms * 1e-3
+    too_slow = bisect.bisect(sizes, promise, lo=1, key=lambda n: _seconds(ranks, n, cost, decoding_tier))
+    return sizes[too_slow - 1]
 
 
-def explain_limit(ranks: list[Rank], cost: StepCost | None, decoding_tier: Any) -> None:
-    """Names, on each rank, the first prefill that the limit cuts short."""
-    config, limit = ranks[0].config, ranks[0].token_limit
-    if limit == config.max_num_batched_tokens or not any(rank.prefills for rank in ranks):
-        return
-    reason = f"max_inter_token_ms={config.max_inter_token_ms:g} leaves this step {limit} tokens, "
-    if cost:
-        reason += f"which should take {_seconds(ranks, limit, cost, decoding_tier) * 1e3:.1f} ms"
-    else:
-        reason += "the least, because the cost of a step is not known yet"
-    for rank in ranks:
-        budget = TokenBudget(config, limit - len(rank.running), decoding_tier)
-        for job in rank.prefills:
-            budget.take(job, job.next_chunk_end() - job.num_scheduled)
-            if budget.num_spare < 0:
-                rank.explain(job, "limited", reason)
-                break
+def promise_reason(ranks: list[Rank], limit: int, cost: StepCost | None, decoding_tier: Any) -> str:
+    reason = f"max_inter_token_ms={ranks[0].config.max_inter_token_ms:g} leaves this step {limit} tokens"
+    if cost is None:
+        return f"{reason}, the least, because the cost of a step is not known yet"
+    return f"{reason}, which should take {_seconds(ranks, limit, cost, decoding_tier) * 1e3:.1f} ms"
 
 
 def _seconds(ranks: list[Rank], limit: int, cost: StepCost, decoding_tier: Any) -> float:
@@ -53,8 +40,6 @@ def _work(rank: Rank, limit: int, decoding_tier: Any) -> Work:
         (job.num_scheduled, budget.take(job, job.next_chunk_end() - job.num_scheduled))
         for job in rank.prefills
     ]
-    num_decodes = len(rank.running) - len(chunks)
-    context = rank.num_context_tokens - sum([job.num_tokens for job in rank.prefills])
-    if num_left := limit - num_decodes - sum([length for _, length in chunks]):
+    if num_left := limit - len(rank.decodes) - sum([length for _, length in chunks]):
         chunks.append((0, num_left))
-    return Work.count(rank.config, num_decodes, context, chunks)
+    return Work.count(rank.config, len(rank.decodes), rank.decodes.num_tokens, chunks)

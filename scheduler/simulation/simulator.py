@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.pacing.cost import StepCost as StepCost
+from pagejax.scheduler.pacing.cost import Work
 from pagejax.scheduler.plan import ScheduledItem, StepPlan
 from pagejax.scheduler.request import Request
 from pagejax.scheduler.router import Router
@@ -46,6 +47,8 @@ class Simulation:
     num_steps: int = 0
     num_computed_tokens: int = 0
     num_recomputed_tokens: int = 0
+    # By tenant, the tokens computed for the first time in steps in which every tenant had a request waiting.
+    contested_tokens: Counter[str | None] = dataclasses.field(default_factory=Counter)
 
     @property
     def recomputed_share(self) -> float:
@@ -84,6 +87,13 @@ class Simulation:
             if outcome.first_token_time is not None and priority in (None, outcome.arrival.priority)
         )
 
+    def tenant_ttft(self, tenant: str | None) -> Counter[float]:
+        return Simulation([outcome for outcome in self.outcomes if outcome.arrival.tenant == tenant]).ttft()
+
+    def share_of(self, tenant: str | None) -> float:
+        """Of the contested tokens. NaN if the tenants never all waited at once."""
+        return self.contested_tokens[tenant] / (self.contested_tokens.total() or math.nan)
+
 
 def percentile(counts: Counter[float], percent: float) -> float:
     """The least value that `percent` of the samples do not exceed. NaN if there are none."""
@@ -101,14 +111,17 @@ def simulate(
     num_ranks: int = 1,
     cost: StepCost | None = None,
     listeners: Sequence[StepListener] = (),
+    overlap_steps: bool = False,
 ) -> Simulation:
     """Runs every arrival to its end. The slowest rank sets the pace of each step (D6).
 
-    A request's id is its index in `arrivals`. Under `fcfs`, priorities only label the results. Each listener
-    is called with every step's start, end and plans.
+    A request's id is its index in `arrivals`. Under `fcfs`, priorities only label the results, as
+    tenants do under the other named policies but `fair`. Each listener is called with every step's start, end
+    and plans. With `overlap_steps`, a step is planned as the one before it starts, as in the engine.
     """
-    replay = _Replay(Router(config, num_ranks), cost or StepCost())
     pending = sorted(enumerate(arrivals), key=lambda pair: pair[1].time)[::-1]
+    num_tenants = len({arrival.tenant for _, arrival in pending})
+    replay = _Replay(Router(config, num_ranks), cost or StepCost(), overlap_steps, num_tenants)
     now = 0.0
     while pending or replay.router.has_unfinished_requests():
         if not replay.router.has_unfinished_requests():
@@ -135,10 +148,13 @@ def round_robin(arrivals: Iterable[Arrival], num_ranks: int) -> list[Arrival]:
 
 
 class _Replay:
-    def __init__(self, router: Router, cost: StepCost) -> None:
+    def __init__(self, router: Router, cost: StepCost, overlap_steps: bool, num_tenants: int) -> None:
         self.router = router
+        router.step_cost = cost
         self.result = Simulation(busy_seconds=[0.0] * router.num_ranks)
-        self._cost = cost
+        self._cost, self._overlap_steps, self._num_tenants = cost, overlap_steps, num_tenants
+        self._in_flight: Sequence[StepPlan] = ()
+        self._num_queued: Counter[str | None] = Counter()  # never admitted, of the tenants that have any
         num_pooled = router.config.num_parts * router.config.page_size
         self._longest = min(router.max_sequence_len, max(num_pooled, _MOST_TOKENS_PAST_THE_POOL))
         self._live: dict[str, Outcome] = {}
@@ -160,19 +176,22 @@ class _Replay:
                 deadline=None if arrival.deadline is None else arrival.time + arrival.deadline,
                 dp_rank=arrival.dp_rank,
                 dp_relax=arrival.dp_relax,
+                tenant=arrival.tenant if config.policy == "fair" or callable(config.policy) else None,
             )
             self.router.add(request)
         except ValueError as error:
             self.result.refusals.append(f"request {index}: {error}")
             return
         self._live[request.request_id] = Outcome(arrival)
+        self._num_queued[arrival.tenant] += 1
         self.result.outcomes.append(self._live[request.request_id])
 
     def step(self, start: float) -> tuple[float, Sequence[StepPlan]]:
         result, live = self.result, self._live
-        plans = self.router.schedule()
-        durations = [self._cost.seconds(plan, self.router.config) for plan in plans]
-        end = start + max(durations)
+        plans = self._in_flight or self.router.schedule()
+        self._in_flight = self.router.schedule() if self._overlap_steps else ()
+        durations = self._cost.rank_seconds([Work.of(plan, self.router.config) for plan in plans])
+        end = start + max(durations) * any(plan.scheduled for plan in plans)
         sampled = {}
         previous = []  # the priority and the previous token's time, for each token but a request's first
         for rank, plan in enumerate(plans):
@@ -202,9 +221,15 @@ class _Replay:
     def _count_tokens(self, outcome: Outcome, item: ScheduledItem) -> None:
         _, start, num_tokens, _, _, _, admitted = item
         self.result.num_computed_tokens += num_tokens
+        tenant = outcome.arrival.tenant
         if admitted and outcome.num_cached_tokens is None:
             outcome.num_cached_tokens = start
+            self._num_queued[tenant] -= 1
+            if not self._num_queued[tenant]:
+                del self._num_queued[tenant]
         if start < outcome.num_reached:
             self.result.num_recomputed_tokens += min(num_tokens, outcome.num_reached - start)
         if start + num_tokens > outcome.num_reached:
+            if len(self._num_queued) == self._num_tenants > 1:
+                self.result.contested_tokens[tenant] += start + num_tokens - max(start, outcome.num_reached)
             outcome.num_reached = start + num_tokens

@@ -26,6 +26,7 @@ class Arrival:
       blocks: Ids for the prompt's first blocks of `block_size` tokens. Prompts share as many blocks as their
         ids have in common from the start, and nothing after those.
       block_size: Tokens in a block.
+      tenant: As in `Request`.
     """
 
     time: float
@@ -37,6 +38,7 @@ class Arrival:
     dp_relax: bool = True
     blocks: tuple[int, ...] = ()
     block_size: int = 512
+    tenant: str | None = None
 
     def prompt(self, index: int) -> Sequence[int]:
         """Token ids with the stated sharing, for the workload's request number `index`."""
@@ -78,6 +80,22 @@ def parse_priority_mix(entries: Sequence[str]) -> dict[int, float]:
             f"--priority_mix takes PRIORITY:WEIGHT pairs such as 0:1,5:9; got {','.join(entries)!r}."
         )
     return mix
+
+
+def parse_tenant_mix(entries: Sequence[str]) -> dict[str, float]:
+    try:
+        mix = {name.strip(): float(weight) for name, weight in (e.rsplit(":", 1) for e in entries)}
+    except ValueError:
+        mix = {}
+    if not mix or len(mix) < len(entries) or not all(0 < weight < math.inf for weight in mix.values()):
+        raise ValueError(f"--tenant_mix takes NAME:SHARE pairs such as a:9,b:1; got {','.join(entries)!r}.")
+    return mix
+
+
+def with_tenants(arrivals: Sequence[Arrival], mix: Mapping[str, float], seed: int = 0) -> list[Arrival]:
+    """Deals the arrivals out at random, in the proportions of `mix`."""
+    tenants = random.Random(f"tenants {seed}").choices(list(mix), list(mix.values()), k=len(arrivals))
+    return [dataclasses.replace(a, tenant=tenant) for a, tenant in zip(arrivals, tenants, strict=True)]
 
 
 def synthetic_workload(

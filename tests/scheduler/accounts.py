@@ -8,6 +8,7 @@ class Accounts:
         self.weights = config.tenant_weights or {}
         self.histories = collections.defaultdict(list)  # by priority, since nothing of it was open
         self.cached = {}  # at each entry's first admission
+        self.passers = set()  # they entered ahead of the latest start, which was another tenant's
 
     def key(self, request):
         """The key of a request that arrives now, and what its tenant pays in advance."""
@@ -35,7 +36,11 @@ class Accounts:
 
     def started(self, entry, num_cached):
         self.cached[entry] = num_cached
-        self.histories[entry.tier].append(("started", entry))
+        history = self.histories[entry.tier]
+        history.append(("started", entry))
+        started = [other for kind, other, *_ in reversed(history) if kind == "started"]
+        if max(started, key=lambda other: other.order[0]).request.tenant != entry.request.tenant:
+            self.passers.add(entry)
 
     def ended(self, entry):
         reached = (

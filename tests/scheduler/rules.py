@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from tests.scheduler.holdings import held_in, kept, pauses_in, places_needed, window_position
-from tests.scheduler.pacing.rules import check_alignment, check_promise, has_event, sure_limit
+from tests.scheduler.pacing.rules import check_alignment, check_limits, has_event, sure_limit
 
 
 def key_and_tier(request, config):
@@ -48,7 +48,7 @@ def check_plans(world, plans, drafts):
     for rank, plan in enumerate(plans):
         check_items(world, rank, plan, drafts)
     step = Step(world, plans)
-    check_promise(step, plans)
+    check_limits(step, plans)
     check_alignment(step, plans)
     for rank in range(len(plans)):
         step.check_victims(rank)

@@ -104,13 +104,13 @@ class World:
         for entry in self.live.values():
             if entry.is_retired:
                 entry.item = None
-        check_plans(self, plans, drafts)
-        self.restarted = []
-        self.num_held_steps = self.num_held_steps + 1 if has_event(plans, "held") else 0
         if self.accounts:
             starts = {self.live[item.request_id]: item.start for plan in plans for item in plan.scheduled}
             for entry in sorted((entry for entry in starts if entry.rank is None), key=lambda e: e.order):
                 self.accounts.started(entry, starts[entry])
+        check_plans(self, plans, drafts)
+        self.restarted = []
+        self.num_held_steps = self.num_held_steps + 1 if has_event(plans, "held") else 0
         for plan in plans:
             for request_id in plan.preempted:
                 self.live[request_id].item = None

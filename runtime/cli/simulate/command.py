@@ -2,6 +2,7 @@
 
     pagejax simulate --scheduling_policy=fcfs,priority --priority_mix=0:1,1:4 --timeline=timeline.png
     pagejax simulate requests.csv --data_parallel_size=8 --routing=router,round_robin
+    pagejax simulate requests.csv --engine_trace=trace.json --max_inter_token_ms=50
 
 The workload is synthetic unless a CSV or JSON Lines file is named. Sizes are per rank.
 """
@@ -12,20 +13,29 @@ import functools
 import importlib.util
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from pagejax.runtime.cli import signals
+from pagejax.runtime.cli import flag_kinds, signals
 from pagejax.runtime.cli.files import check_outputs
 from pagejax.runtime.cli.simulate.plot import Timeline, draw
 from pagejax.runtime.cli.simulate.report import format_table
 from pagejax.runtime.cli.simulate.workload_file import TIME_UNITS, read_workload
-from pagejax.runtime.engine.trace import TraceWriter
-from pagejax.scheduler import SchedulerConfig, StepPlan
-from pagejax.scheduler.config import POLICIES
-from pagejax.scheduler.simulation.simulator import StepCost, StepListener, round_robin, simulate
-from pagejax.scheduler.simulation.workload import Arrival, parse_priority_mix, synthetic_workload
+from pagejax.runtime.engine.trace import SIZES, TraceWriter
+from pagejax.scheduler import SchedulerConfig, StepCost, StepPlan
+from pagejax.scheduler.config import POLICIES, POLICY_OPTIONS
+from pagejax.scheduler.simulation.simulator import StepListener, round_robin, simulate
+from pagejax.scheduler.simulation.workload import (
+    Arrival,
+    parse_priority_mix,
+    parse_tenant_mix,
+    synthetic_workload,
+    with_tenants,
+)
+
+if TYPE_CHECKING:
+    from pagejax.runtime.cli.simulate.engine_trace import TracedEngine
 
 _NUM_SYNTHETIC = 1000
 _SYNTHETIC = {
@@ -49,6 +59,7 @@ _SCHEDULER = {
     "num_host_pages": "Pages in the host tier, for all ranks together.",
     "num_states": "Hybrid models: rows of recurrent state, for the running requests and their snapshots.",
     "max_background_prefill_tokens": "Prefill tokens per step while a more urgent request decodes.",
+    "max_prefill_hold_steps": "Hold new requests up to this many steps, so that ranks prefill together.",
     "aging_seconds": "Policy aging: the wait worth one priority level.",
     "default_deadline_seconds": "Policy deadline: for requests that bring none.",
 }
@@ -73,6 +84,13 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     string("routing", "router", "router, round_robin or both, side by side.")
     string("windows", "full", "What each equal share of the layers sees: full or a window, as in full,128.")
     positive("data_parallel_size", 1, "Ranks.")
+    string("engine_trace", None, "An engine's trace_file, from which costs and sizes take their defaults.")
+    define("overlap_steps", False, "Plan each step while the one before runs, as the engine does.")
+    for name, kind, help_text in [
+        ("max_inter_token_ms", float, "Keep steps this short while a request decodes."),
+        ("tenant_weights", dict, "Policy fair, JSON: weights by tenant, 1 if not named."),
+    ]:
+        flag_kinds.define(flag_values, name, kind, None, help_text)
     string("timeline", None, "Draw the first requests' timeline into this PNG.")
     string("trace_file", None, "Write the steps and the scheduler's reasons for Perfetto.")
     positive("num_prompts", None, f"How many requests. Default: {_NUM_SYNTHETIC}, or all in the file.")
@@ -82,6 +100,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     positive("hash_block_size", 512, "File: the tokens behind each of the hash_ids.")
     define("speedup", 1.0, "File: the requests arrive this many times faster.")
     string("priority_mix", "0:1", "Synthetic: PRIORITY:WEIGHT pairs.")
+    string("tenant_mix", None, "Synthetic: NAME:SHARE pairs, the tenants' shares of the requests.")
     for name, (default, help_text) in _SYNTHETIC.items():
         define(name, default, f"Synthetic: {help_text}")
     for name, help_text in _SCHEDULER.items():
@@ -93,10 +112,15 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 
 def run(flag_values: flags.FlagValues, args: list[str]) -> None:
+    engine = _adopt_engine(flag_values) if flag_values.engine_trace else None
     num_ranks, setups = flag_values.data_parallel_size, _setups(flag_values)
-    cost = StepCost(**{name: getattr(flag_values, name) for name in _COST})
+    buckets = engine.buckets_for(next(iter(setups.values()))[0]) if engine else ()
+    cost = StepCost(**{name: getattr(flag_values, name) for name in _COST}, buckets=buckets)
     _check_outputs(flag_values, args, len(setups))
     arrivals, notes = _recorded(flag_values, args) if args else (_synthetic(flag_values), [])
+    notes += engine.notes_for(arrivals) if engine else []
+    if unknown := sorted((flag_values.tenant_weights or {}).keys() - {a.tenant for a in arrivals}):
+        raise ValueError(f"--tenant_weights names {unknown[0]!r}, but no request has that tenant.")
     num_prompt = sum(arrival.prompt_tokens for arrival in arrivals)
     num_output = sum(arrival.output_tokens for arrival in arrivals)
     print(
@@ -116,13 +140,29 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
                 listeners.append(timelines[name].add_step)
             if flag_values.trace_file:
                 trace = stack.enter_context(contextlib.closing(TraceWriter(flag_values.trace_file)))
+                trace.describe_engine(config, num_ranks, buckets, flag_values.overlap_steps)
                 listeners.append(functools.partial(_trace_step, trace))
-            runs[name] = simulate(workload, config, num_ranks, cost, listeners)
+            runs[name] = simulate(workload, config, num_ranks, cost, listeners, flag_values.overlap_steps)
     print(f"\n{format_table(runs)}")
     if refusals := runs[name].refusals:
         print(f"\n{len(refusals):,} request(s) were refused and are not counted. The first is {refusals[0]}")
     if flag_values.timeline:
         draw(timelines, flag_values.timeline)
+
+
+def _adopt_engine(flag_values: flags.FlagValues) -> "TracedEngine":
+    """Makes the traced engine's values the flags' defaults."""
+    from pagejax.runtime.cli.simulate.engine_trace import read_engine_trace  # only this needs NumPy
+
+    engine = read_engine_trace(flag_values.engine_trace)
+    defaults = {name: getattr(engine.config, name) for name in SIZES}
+    defaults |= {name: getattr(engine.cost, name) for name in _COST}
+    defaults["windows"] = ",".join(str(window or "full") for window in engine.config.windows)
+    defaults |= {"data_parallel_size": engine.num_ranks, "overlap_steps": engine.overlap_steps}
+    for name, value in defaults.items():
+        if not flag_values[name].present:
+            flag_values[name].value = value
+    return engine
 
 
 def _setups(flag_values: flags.FlagValues) -> dict[str, tuple[SchedulerConfig, str]]:
@@ -131,18 +171,24 @@ def _setups(flag_values: flags.FlagValues) -> dict[str, tuple[SchedulerConfig, s
         raise ValueError(f"--scheduling_policy takes {', '.join(POLICIES)}; got {','.join(policies)!r}.")
     if not set(routings) <= {"router", "round_robin"}:
         raise ValueError(f"--routing takes router, round_robin or both; got {','.join(routings)!r}.")
-    for name, policy in (("aging_seconds", "aging"), ("default_deadline_seconds", "deadline")):
+    for name, policy in POLICY_OPTIONS.items():
         if policy not in policies:
             _refuse(flag_values, [name], f"unless --scheduling_policy has {policy}")
     if not flag_values.num_states:
         _refuse(flag_values, ["state_us"], "without --num_states")
-    options = {name: getattr(flag_values, name) for name in _SCHEDULER}
+    if flag_values.data_parallel_size == 1:
+        _refuse(flag_values, ["max_prefill_hold_steps"], "on one rank")
+    options = {name: getattr(flag_values, name) for name in (*_SCHEDULER, "max_inter_token_ms")}
     options["windows"] = _windows(flag_values.windows)
     if not flag_values["max_num_seqs"].present:
         options["max_num_seqs"] = max(1, min(options["max_num_seqs"], options["max_num_batched_tokens"]))
     return {
         f"{policy}, {routing}" if routings != ["router"] else policy: (
-            SchedulerConfig(policy=policy, **options),
+            SchedulerConfig(
+                policy=policy,
+                tenant_weights=flag_values.tenant_weights if policy == "fair" else None,
+                **options,
+            ),
             routing,
         )
         for policy in policies
@@ -167,6 +213,7 @@ def _check_outputs(flag_values: flags.FlagValues, args: list[str], num_runs: int
         raise ValueError("--timeline needs matplotlib: pip install matplotlib, or pagejax's plot extra.")
     outputs = {"--timeline": flag_values.timeline, "--trace_file": flag_values.trace_file}
     inputs = {"the workload": args[0] if args else None, "the report in": "/dev/stdout"}
+    inputs["the engine's trace"] = flag_values.engine_trace
     check_outputs(flag_values, outputs, inputs)
 
 
@@ -178,7 +225,7 @@ def _trace_step(trace: TraceWriter, start: float, end: float, plans: Sequence[St
 def _recorded(flag_values: flags.FlagValues, args: list[str]) -> tuple[list[Arrival], list[str]]:
     if len(args) > 1:
         raise ValueError(f"Unexpected argument {args[1]!r}: the only positional argument is the workload.")
-    _refuse(flag_values, [*_SYNTHETIC, "priority_mix"], "on a workload from a file")
+    _refuse(flag_values, [*_SYNTHETIC, "priority_mix", "tenant_mix"], "on a workload from a file")
     if not flag_values.speedup > 0:
         raise ValueError(f"--speedup must be above 0, got {flag_values.speedup}.")
     arrivals, notes = read_workload(
@@ -196,11 +243,14 @@ def _synthetic(flag_values: flags.FlagValues) -> list[Arrival]:
         raise ValueError("--scheduling_policy=deadline needs a workload file with a deadline column.")
     if not flag_values.shared_prefix_len:
         _refuse(flag_values, ["num_prefixes", "prefix_skew"], "without --shared_prefix_len")
-    return synthetic_workload(
+    arrivals = synthetic_workload(
         flag_values.num_prompts or _NUM_SYNTHETIC,
         priority_mix=parse_priority_mix(flag_values.priority_mix.split(",")),
         **{name: getattr(flag_values, name) for name in _SYNTHETIC},
     )
+    if flag_values.tenant_mix is None:
+        return arrivals
+    return with_tenants(arrivals, parse_tenant_mix(flag_values.tenant_mix.split(",")), flag_values.seed)
 
 
 def _refuse(flag_values: flags.FlagValues, names: Iterable[str], when: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pagejax.scheduler.simulation.simulator import Simulation, percentile
 
 _PERCENTS = (50, 90, 99)
+_MOST_TENANTS = 8
 _TOTALS: dict[str, Callable[[Simulation], str]] = {
     "duration (s)": lambda run: f"{run.seconds:,.1f}",
     "output tokens/s": lambda run: f"{run.output_tokens_per_second:,.0f}",
@@ -30,6 +31,15 @@ def format_table(runs: Mapping[str, Simulation]) -> str:
         rows.append(
             ["  inter-token (ms)", *(_percentiles(run.token_gaps[priority]) for run in runs.values())]
         )
+    tenants = Counter(arrival.tenant for arrival in arrivals)
+    for tenant, count in tenants.most_common(_MOST_TENANTS) if len(tenants) > 1 else ():
+        name = "no tenant" if tenant is None else f"tenant {tenant!r:.40}"
+        rows.append([f"{name}: {count:,} requests", *["p50 / p90 / p99"] * len(runs)])
+        rows.append(["  TTFT (ms)", *(_percentiles(run.tenant_ttft(tenant)) for run in runs.values())])
+        shares = [run.share_of(tenant) for run in runs.values()]
+        rows.append(["  share while all queue", *("-" if math.isnan(s) else f"{s:.1%}" for s in shares)])
+    if len(tenants) > _MOST_TENANTS:
+        rows.append([f"and {len(tenants) - _MOST_TENANTS:,} tenants with fewer requests", *[""] * len(runs)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

@@ -26,6 +26,7 @@ _COLUMNS = {
     "dp_rank": "dp_rank",
     "dp_relax": "dp_relax",
     "blocks": "hash_ids",
+    "tenant": "tenant tenant_id",
 }
 # The unit of a numeric time: by the time column's name, else by the prompt column that marks a public format.
 _UNITS = {"arrivaltime": "s", "arrivaltimes": "s", "arrivedat": "s", "timestamps": "s", "timestampms": "ms"}
@@ -104,6 +105,7 @@ class _Reader:
             dp_relax=_boolean(*cells["dp_relax"]) if "dp_relax" in cells else True,
             blocks=self._blocks(cells["blocks"][1]) if "blocks" in cells else (),
             block_size=self._block_size,
+            tenant=cells["tenant"][1] if "tenant" in cells else None,
         )
 
     def _time(self, cells: dict[str, tuple[str, str]]) -> float:

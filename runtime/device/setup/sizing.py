@@ -30,7 +30,7 @@ def batch_sizes(options: EngineOptions, target: Target, max_model_len: int) -> B
     num_tokens = options.max_num_batched_tokens or max(default_tokens, options.max_num_seqs or 0)
     num_seqs = options.max_num_seqs or min(default_seqs, num_tokens)
     page_size = options.page_size or _default_page_size(target.backend, num_seqs, max_model_len)
-    buckets = _make_buckets(target.platform, num_seqs, num_tokens, page_size, options.num_speculative_tokens)
+    buckets = _make_buckets(options, target.platform, num_seqs, num_tokens, page_size)
     return BatchSizes(num_seqs, num_tokens, page_size, buckets)
 
 
@@ -39,7 +39,7 @@ def resized(
 ) -> BatchSizes:
     """Once the cache has had its say: on the slots, and on the entries that a new page takes in a table."""
     sizes = (num_seqs, batch.max_num_batched_tokens, batch.page_size)
-    buckets = _make_buckets(target.platform, *sizes, options.num_speculative_tokens)
+    buckets = _make_buckets(options, target.platform, *sizes)
     return BatchSizes(
         *sizes, tuple(b._replace(num_table_writes=num_parts * b.num_table_writes) for b in buckets)
     )
@@ -56,9 +56,10 @@ def _default_page_size(backend: str, max_num_seqs: int, max_model_len: int) -> i
 
 
 def _make_buckets(
-    platform: str, max_num_seqs: int, max_num_tokens: int, page_size: int, num_drafts: int
+    options: EngineOptions, platform: str, max_num_seqs: int, max_num_tokens: int, page_size: int
 ) -> tuple[Bucket, ...]:
     """The decode-only buckets and then the mixed ones, each from the smallest up."""
+    num_drafts = options.num_speculative_tokens
     if platform == "cpu":
         decode_sizes = _doubling(1, max_num_seqs)
         mixed_sizes = _doubling(4 if num_drafts else 16, max_num_tokens)
@@ -67,6 +68,9 @@ def _make_buckets(
         decode_sizes = _doubling(8, max_num_seqs)
         mixed_sizes = _doubling(64, max_num_tokens)
         mixed_sizes = sorted({*mixed_sizes, *(size * 3 // 4 for size in mixed_sizes if size >= 512)})
+    if options.max_inter_token_ms:  # a step shrinks by whole buckets, so halving would waste half the promise
+        between = (size * 3 // 2 for size in _doubling(16 if platform == "cpu" else 128, max_num_tokens))
+        mixed_sizes = sorted({*mixed_sizes, *(size for size in between if size < max_num_tokens)})
 
     def bucket(num_tokens: int, decode_only: bool) -> Bucket:
         num_seqs = min(num_tokens, max_num_seqs)

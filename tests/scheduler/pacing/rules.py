@@ -1,6 +1,7 @@
-"""Rules S10 and D7 as checks of one step, beside those of tests/scheduler/rules.py."""
+"""The limits of rules S9 and S10, and rule D7, as checks of one step, beside tests/scheduler/rules.py."""
 
 import itertools
+import math
 
 
 def has_event(plans, kind):
@@ -23,7 +24,24 @@ def sizes_from(step, num_running):
     return [*(size for size in sizes if least <= size < most), most][: None if cost else 1]
 
 
+def fair_limit(step):
+    """Enough for the prefills up to the last one that passed another tenant."""
+    passers = step.world.accounts.passers if step.world.accounts else ()
+    orders = [entry.order for entry in step.rank_of if entry in passers and entry not in step.decoders]
+
+    def wanted(row):
+        if row.entry.order > max(orders):
+            return 1
+        return min([pause for pause in row.pauses if pause > row.start] + [len(row.entry.tokens)]) - row.start
+
+    return max(sum(map(wanted, rows)) for rows in step.rows) if orders else math.inf
+
+
 def sure_limit(step):
+    return min(fair_limit(step), _surely_promised(step))
+
+
+def _surely_promised(step):
     """The step may surely hold this many tokens: they fit even if each attends to the longest context."""
     config, cost = step.config, step.world.router.step_cost
     if not (config.max_inter_token_ms and step.decoders):
@@ -37,18 +55,19 @@ def sure_limit(step):
     return max([first, *itertools.takewhile(fits, larger)])
 
 
-def check_promise(step, plans):
+def check_limits(step, plans):
     config, cost = step.config, step.world.router.step_cost
-    if not (config.max_inter_token_ms and step.decoders):
+    num_tokens = max(sum(item.num_tokens for item in plan.scheduled) for plan in plans)  # drafts too
+    assert num_tokens <= fair_limit(step), "S9: a later prefill lengthens the step of one that passed it"
+    if not (config.max_inter_token_ms and step.decoders) and fair_limit(step) == math.inf:
         assert not has_event(plans, "limited"), "S10: a limit with nobody to protect"
         return
     for rows, plan in zip(step.rows, plans, strict=True):
         if sum(row.num_tokens for row in rows) + step.slack < config.max_num_batched_tokens:
             is_cut = any(not r.is_content and not step.is_background(r.entry) for r in rows)
             assert not is_cut or has_event([plan], "limited"), "S10: a chunk was cut short without a reason"
-    if not any(entry in step.rank_of for entry in step.decoders):
+    if not (config.max_inter_token_ms and any(entry in step.rank_of for entry in step.decoders)):
         return
-    num_tokens = max(sum(item.num_tokens for item in plan.scheduled) for plan in plans)  # drafts too
     if num_tokens <= sizes_from(step, max(map(len, step.rows)))[0]:
         return
     assert cost, "S10: more than the least, at an unknown cost"
@@ -77,8 +96,8 @@ def check_alignment(step, plans):
         if len(flexible) >= len(others) and not any(heads) and not step.preempted:
             is_ready = all(step.surely_enters(flexible[0], rank, []) for rank in others)
             assert not is_ready, "D7: held although every rank could prefill"
-    elif limit and admitted and step.decoders and not (prefilling or step.preempted or world.num_held_steps):
+    elif limit and admitted and step.decoders and not (prefilling or step.preempted):
         waited = admitted + queue
         are_equals = len({entry.tier for entry in [*step.rank_of, *queue]}) == 1
-        if are_equals and all(entry.rank is None for entry in waited):
+        if are_equals and world.num_held_steps < limit and all(entry.rank is None for entry in waited):
             assert len(waited) >= len(ranks), "D7: too few to prefill on every rank, and yet not held"
