@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import select
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -33,6 +34,7 @@ class LoopClient:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         asyncio.get_running_loop().add_reader(connection, self._read)
+        os.set_blocking(connection.fileno(), True)  # uvloop has undone that, and a message must go whole
 
     def submit(
         self, requests: Sequence[PreparedRequest], *, final_only: bool, observer: Observer
@@ -60,7 +62,7 @@ class LoopClient:
             raise EngineStoppedError(self._stop_reason)
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(*link.LOST):  # `_read` then ends the streams
+        with contextlib.suppress(ConnectionError):  # `_read` then ends the streams
             self._connection.send(message)
 
     def _read(self) -> None:

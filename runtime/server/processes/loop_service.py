@@ -33,7 +33,7 @@ class Peer(NamedTuple):
         self.send_bytes(pickle.dumps(message))
 
     def send_bytes(self, data: bytes) -> None:
-        with contextlib.suppress(*link.LOST):
+        with contextlib.suppress(ConnectionError):
             self.connection.send_bytes(data)
 
 

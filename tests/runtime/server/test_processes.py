@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.server_process import wait_for
-from tests.support.servers import ENDLESS, call, has_answered, read
+from tests.support.servers import AUTH, ENDLESS, call, has_answered, read
 
 COMPLETIONS = "/v1/completions"
 
@@ -23,6 +23,13 @@ def test_text_and_http_run_in_a_process_without_jax(server):
     (child,) = server.children()
     assert "jaxlib" in Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "jaxlib" not in Path(f"/proc/{child}/maps").read_text()
+
+
+def test_a_request_larger_than_the_links_buffer_arrives(server):
+    connection = server.send(COMPLETIONS, {"prompt": [[7] * 8000] * 100}, AUTH)
+    wait_for(lambda: server.metrics()("num_requests_waiting") > 90)
+    connection.close()
+    server.wait_for_load()
 
 
 @pytest.mark.slow
