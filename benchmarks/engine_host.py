@@ -1,13 +1,15 @@
-"""The host's work in one step: schedule, pack, dispatch, commit and detokenise.
+"""The host's work in one step: the step loop's, and beside it that of the text.
 
     python -m benchmarks.engine_host
 
-The model has Llama-3-8B's 32 layers, so dispatch handles as many arrays, but is very narrow. A figure is the
-median CPU time of the engine's thread, which leaves out its waits for the device.
+The model has Llama-3-8B's 32 layers, so dispatch handles as many arrays, but is very narrow. Times are CPU
+times of the engine's thread, which leave out its waits for the device. A sample is the mean over a page's
+steps, in each of which a sixteenth of the requests fills a page, and a figure is the median sample.
 """
 
 import collections
 import json
+import pickle
 import statistics
 import tempfile
 import time
@@ -32,50 +34,47 @@ CONFIG = {
     "vocab_size": 9000,
     "max_position_embeddings": 8192,
 }
-NUM_RUNNING, NUM_STEPS = 256, 64
+NUM_RUNNING, PAGE_SIZE, NUM_SAMPLES = 256, 16, 3
+TARGET_MS = {1: 1.2, 8: 5.0}
 
 
-def median_milliseconds(step: Callable[[], object], between: Callable[[], object] = tuple) -> float:
-    times = []
-    for _ in range(NUM_STEPS):
-        between()
-        start = time.thread_time()
-        step()
-        times.append(time.thread_time() - start)
-    return 1e3 * statistics.median(times)
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, list[float]] = collections.defaultdict(list)
 
-
-def print_stages(engine: Engine) -> None:
-    stages = {
-        "schedule": (engine._loop.router, "schedule"),
-        "pack": (engine._loop._packer, "pack"),
-        "dispatch": (engine.runner, "launch"),
-        "record": (engine._loop._ledger, "record_result"),
-        "commit": (engine._loop.router, "commit"),
-        "detokenise": (engine._outputs, "apply"),
-        "build the outputs": (engine._outputs, "report"),
-    }
-    times = collections.defaultdict(list)
-
-    def timed(stage: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             start = time.thread_time()
-            result = method(*args)
-            times[stage].append(time.thread_time() - start)
+            result = function(*args)
+            self._seconds[stage].append(time.thread_time() - start)
             return result
 
         return call
 
-    for stage, (owner, name) in stages.items():
-        setattr(owner, name, timed(stage, getattr(owner, name)))
-    median_milliseconds(engine.step)
-    for stage in stages:
-        print(f"    {stage:<22} {1e3 * statistics.median(times[stage]):5.2f}")
+    def ms(self, stage: str) -> float:
+        return 1e3 * statistics.median(np.reshape(self._seconds[stage], (-1, PAGE_SIZE)).mean(1))
 
 
-def bare_dispatch(engine: Engine) -> float:
-    """What JAX alone needs to launch a program that takes the step's arrays and hands back its state."""
-    weights = jax.tree.leaves(engine.params)
+def run_steps(engine: Engine, watch: Stopwatch, after: Callable[[], object] = tuple) -> None:
+    """The two sides in turn, with a pickle between them as in `pagejax serve`."""
+
+    def loop_side() -> bytes:
+        engine._loop.step()
+        return pickle.dumps((engine._loop.take_updates(), engine._loop.stats()))
+
+    def text_side(message: bytes) -> int:
+        engine._outputs.apply(pickle.loads(message)[0])
+        return len(engine._outputs.report())
+
+    for _ in range(NUM_SAMPLES * PAGE_SIZE):
+        num_outputs = watch.timed("text", text_side)(watch.timed("loop", loop_side)())
+        assert num_outputs == engine.num_ranks * NUM_RUNNING, "the engine left its steady state"
+        after()
+
+
+def empty_program(engine: Engine) -> tuple[Callable[[], None], int]:
+    """A program that takes the step's arrays and hands back its state, and the number of those arrays."""
+    weights = engine.weights.for_step()
     state = [leaf.copy() for leaf in jax.tree.leaves(engine.runner._state)]
     buffer = np.zeros(NUM_RUNNING, np.int32)
     jitted = jax.jit(lambda weights, state, buffer: state, donate_argnums=1, keep_unused=True)
@@ -84,35 +83,52 @@ def bare_dispatch(engine: Engine) -> float:
     def launch() -> None:
         state[:] = program(weights, state, buffer)
 
-    return median_milliseconds(launch, between=engine.step)  # with the CPU's caches as a step leaves them
+    return launch, len(weights) + len(state) + 1
 
 
-def measure(folder: str, tokenizer: str, num_ranks: int) -> None:
-    print(f"{num_ranks} x {NUM_RUNNING} running requests, in ms a step")
-    sizes = {"max_num_seqs": NUM_RUNNING, "max_num_batched_tokens": NUM_RUNNING, "num_pages": 4096}
-    with LLM(folder, load_format="dummy", tokenizer=tokenizer, data_parallel_size=num_ranks, **sizes) as llm:
-        engine, count = llm.engine, num_ranks * NUM_RUNNING
+def print_stages(engine: Engine) -> None:
+    loop, watch = engine._loop, Stopwatch()
+    stages = {
+        "schedule": (loop.router, "schedule"),
+        "pack": (loop._packer, "pack"),
+        "dispatch": (engine.runner, "launch"),
+        "record": (loop._ledger, "record_result"),
+        "commit": (loop.router, "commit"),
+    }
+    for stage, (owner, name) in stages.items():
+        setattr(owner, name, watch.timed(stage, getattr(owner, name)))
+    launch, num_arrays = empty_program(engine)
+    run_steps(engine, watch, after=watch.timed("empty", launch))
+    print("    " + ", ".join(f"{stage} {watch.ms(stage):.2f}" for stage in stages))
+    print(f"    dispatching an empty program with the same {num_arrays} arrays: {watch.ms('empty'):.2f}")
+
+
+def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool) -> None:
+    print(f"{num_ranks} x {NUM_RUNNING} running requests, {fuse_weights=}, in ms a step")
+    options = {"max_num_seqs": NUM_RUNNING, "max_num_batched_tokens": NUM_RUNNING, "num_pages": 4096}
+    options |= {"page_size": PAGE_SIZE, "data_parallel_size": num_ranks, "fuse_weights": fuse_weights}
+    with LLM(folder, load_format="dummy", tokenizer=tokenizer, **options) as llm:
+        engine, count, watch = llm.engine, num_ranks * NUM_RUNNING, Stopwatch()
         for index, prompt in enumerate(random_job([1] * count, []).prompts):
-            engine.add_request(str(index), prompt, SamplingParams(max_tokens=250, ignore_eos=True))
-        for _ in range(NUM_STEPS // 2):
-            engine.step()
-        total = median_milliseconds(engine.step)
-        if num_ranks == 1:
-            report("all host work", total, at_most=2)
-        else:
-            print(f"  all host work: {total:.2f}")
+            engine.add_request(str(index), prompt, SamplingParams(max_tokens=220, ignore_eos=True))
+            if (index + 1) % (count // PAGE_SIZE) == 0:
+                engine.step()
+        engine.step()
+        run_steps(engine, watch)
+        report("the step loop", watch.ms("loop"), at_most=TARGET_MS[num_ranks])
         print_stages(engine)
-        print(f"  dispatching an empty program with the same arrays: {bare_dispatch(engine):.2f}")
-        assert len(engine.step()) == count
+        print(f"  detokenising and building the outputs: {watch.ms('text'):.2f}")
 
 
 def main() -> None:
-    args = make_parser(__doc__, ["1", "8"], ["1", "8"]).parse_args()
+    parser = make_parser(__doc__, ["1", "8"], ["1", "8"])
+    parser.add_argument("--fuse_weights", action="store_true", help="as the binary does on a GPU")
+    args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for num_ranks in args.parts:
-            measure(folder, args.model, int(num_ranks))
+            measure(folder, args.model, int(num_ranks), args.fuse_weights)
 
 
 if __name__ == "__main__":

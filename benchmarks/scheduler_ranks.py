@@ -8,6 +8,7 @@ One scheduler keeps up for as long as its cost stays below the device's step, wh
 
 import statistics
 import time
+from array import array
 
 from absl import app, flags
 
@@ -29,20 +30,21 @@ def measure(num_ranks: int, num_running: int) -> None:
         pin = index % num_ranks if index < num_running * num_ranks else None
         prompt = arrival.prompt(index)[: 16 * config.num_pages // 2]
         router.add(Request(str(index), prompt, min(arrival.output_tokens, 2048), dp_rank=pin, dp_relax=False))
+    decoded = [array("i", [0]) * num_running] * num_ranks
     host_ms, device_ms, num_items, num_admitted = [], [], 0, 0
     for step in range(NUM_WARMUP_STEPS + NUM_STEPS):
         start = time.process_time()
         plans = router.schedule()
         seconds = time.process_time() - start
-        tokens = {item.request_id: (0,) for plan in plans for item in plan.scheduled}
+        tokens = {item.request_id: (0,) for plan in plans for item in plan.scheduled.chunks}
         start = time.process_time()
-        router.commit(plans, tokens)
+        router.commit(plans, tokens, decoded)
         seconds += time.process_time() - start
         if step >= NUM_WARMUP_STEPS:
             host_ms.append(seconds * 1e3)
             device_ms.append(max(map(cost.seconds, plans)) * 1e3)
-            num_items += len(tokens)
-            num_admitted += sum(item.admitted for plan in plans for item in plan.scheduled)
+            num_items += sum(len(plan.scheduled) for plan in plans)
+            num_admitted += sum(item.admitted for plan in plans for item in plan.scheduled.chunks)
     host, device = statistics.mean(host_ms), statistics.mean(device_ms)
     counts = f"{num_ranks:6}{num_items / NUM_STEPS:9.0f}{num_admitted / NUM_STEPS:10.1f}"
     print(f"{counts}{host:9.2f}{device:21.1f}{host / device:15.2f}", flush=True)

@@ -45,12 +45,12 @@ class Case:
             **caches,
         )
         self.router = Router(self.config, num_ranks)
-        self.sampled: dict[str, list[int]] = {}
+        self._decoded = [array("i", [0]) * num_slots] * num_ranks
         self.samples: list[float] = []
         self._num_added = 0
         for index in range(NUM_RUNNING * num_ranks):
             length, priority = context + index // num_ranks % PAGE_SIZE, -1 if index < num_ranks else 1
-            self.sampled[self.add(length, priority, MAX_TOKENS, index % num_ranks)] = [0]
+            self.add(length, priority, MAX_TOKENS, index % num_ranks)
         self._plans = self.router.schedule()
         self.step()
         self.step()  # a hybrid's prompt takes two
@@ -63,7 +63,8 @@ class Case:
 
     def step(self) -> tuple[StepPlan, ...]:
         plans = self.router.schedule()
-        self.router.commit(self._plans, self.sampled)
+        sampled = {item.request_id: [0] for plan in self._plans for item in plan.scheduled.chunks}
+        self.router.commit(self._plans, sampled, self._decoded)
         self._plans = plans
         return plans
 
@@ -96,7 +97,6 @@ def with_blocked_urgent(context: int) -> Case:
 
 def steps_until_urgent_runs(case: Case) -> int:
     name = case.add(100, priority=-5)
-    case.sampled[name] = [0]
     num_steps = 1
     while all(item.request_id != name for item in case.step()[0].scheduled):
         num_steps += 1
