@@ -93,4 +93,5 @@ def _fail(message: str, status: int) -> NoReturn:
     except OSError:
         _discard_output()
     print(f"pagejax: {message}", file=sys.stderr)
+    signals.report_failure(message)
     sys.exit(status)

@@ -72,13 +72,16 @@ def _folder_of(name: str) -> str:
 
 
 def is_follower(options: EngineOptions) -> bool:
-    """Whether this process only runs another's steps. It joins the other hosts if it must, to find out."""
-    if options.process_id is not None or not options.is_multi_process:
-        return bool(options.process_id)
-    _set_up_jax(options)
-    import jax
+    """Whether this process only runs another's steps.
 
-    return jax.process_index() > 0
+    It joins the other hosts. Call it before anything can fail on one host alone, so that they hear of that.
+    """
+    if not options.is_multi_process:
+        return False
+    _set_up_jax(options)
+    from jax._src.distributed import global_state
+
+    return bool(global_state.process_id)
 
 
 def start_engine(options: EngineOptions) -> Engine:
@@ -97,9 +100,8 @@ def _set_up_jax(options: EngineOptions) -> None:
 
     from pagejax.runtime.device import processes
 
-    processes.join(options)
-    if options.is_multi_process:
-        signals.join_cluster(global_state.client, is_follower=global_state.process_id > 0)
+    if lifeline := processes.join(options):
+        signals.join_cluster(global_state.client, global_state.process_id > 0, lifeline.report_failure)
 
 
 def configure_jax(num_devices: int = 1) -> None:

@@ -34,6 +34,7 @@ class _State:
     first: int | None = None  # the signal that ends the process, received here or by another process
     is_follower = False
     cluster: Any = None  # the key-value store that the processes share
+    report_failure: Callable[[str], None] | None = None
     next_poll = 0.0
 
 
@@ -75,9 +76,15 @@ def _count() -> int:
     return max(_state.num_received, bool(_state.first))
 
 
-def join_cluster(store: Any, is_follower: bool) -> None:
+def join_cluster(store: Any, is_follower: bool, report_failure: Callable[[str], None]) -> None:
     """Slurm and Kubernetes signal all processes at once, and process 0 needs the others while it finishes."""
-    _state.cluster, _state.is_follower = store, is_follower
+    _state.cluster, _state.is_follower, _state.report_failure = store, is_follower, report_failure
+
+
+def report_failure(cause: str) -> None:
+    """Ends the other processes, if there are any. This one is about to exit with an error."""
+    if _state.report_failure:
+        _state.report_failure(cause)
 
 
 def _watch(reader: int) -> NoReturn:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state  # no public name leads to its key-value store
 from jax.experimental import multihost_utils
 
 from pagejax import __version__
 from pagejax.pallas_kernels.cpu.build import is_enabled
+from pagejax.runtime.device.lifeline import Lifeline
 from pagejax.runtime.values.options import EngineOptions
 
 LOST_PROCESS_SECONDS = 20
@@ -25,15 +27,20 @@ _OWN_TO_EACH_PROCESS = (
 )
 
 
-def join(options: EngineOptions) -> None:
-    """Starts `jax.distributed`, which detects on Slurm, MPI and TPU slices what the options leave out."""
-    if options.is_multi_process and not jax.distributed.is_initialized():
-        jax.distributed.initialize(
-            options.coordinator_address,
-            options.num_processes,
-            options.process_id,
-            heartbeat_timeout_seconds=LOST_PROCESS_SECONDS,
-        )
+def join(options: EngineOptions) -> Lifeline | None:
+    """Starts `jax.distributed`, which detects on Slurm, MPI and TPU slices what the options leave out.
+
+    Returns None if there is nothing to start. A program that has started it decides itself how it ends.
+    """
+    if not options.is_multi_process or jax.distributed.is_initialized():
+        return None
+    jax.distributed.initialize(
+        options.coordinator_address,
+        options.num_processes,
+        options.process_id,
+        heartbeat_timeout_seconds=LOST_PROCESS_SECONDS,
+    )
+    return Lifeline(global_state.client, global_state.process_id)
 
 
 def check_same_options(options: EngineOptions) -> None:

@@ -147,6 +147,43 @@ def test_hosts_that_disagree_refuse_to_start(start_pair, folder, tmp_path, diffe
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_process_that_cannot_start_ends_the_other(start_pair, folder, tmp_path, failing):
+    missing = tmp_path / "missing"
+    own = [["--prompt_file", missing], ["--prompt=a"]][failing]
+    second = [[], [f"--model={missing}"]][failing]
+    processes, log = start_pair("generate", f"--model={folder}", "--dp=2", *own, second=second)
+    wait_for(lambda: str(missing) in log(failing), 300, 0.1)
+    assert [process.wait(15) for process in processes] == [1, 1], log(0) + log(1)
+    assert re.search(f"Process {failing} failed: .*{missing}", log(1 - failing)), log(1 - failing)
+
+
+@pytest.mark.slow
+def test_an_exception_in_one_process_of_a_program_ends_the_other(folder, compilation_cache):
+    script = """
+import sys
+from pagejax import LLM
+cluster = {"coordinator_address": sys.argv[1], "num_processes": 2, "process_id": int(sys.argv[2])}
+llm = LLM(sys.argv[3], data_parallel_size=2, max_num_seqs=1, num_pages=8, skip_tokenizer_init=True, **cluster)
+assert cluster["process_id"] == 0, "its data is missing"
+llm.generate([[1, 2]])
+"""
+    address, environment = free_address(), binary(cache=compilation_cache)["env"]
+    commands = [[sys.executable, "-c", script, address, str(index), folder] for index in range(2)]
+    processes = [
+        subprocess.Popen(each, env=environment, stderr=subprocess.PIPE, text=True) for each in commands
+    ]
+    try:
+        assert any("its data is missing" in line for line in processes[1].stderr)
+        assert "Process 1 failed: AssertionError: its data" in processes[0].communicate(timeout=15)[1]
+        assert [process.wait(15) for process in processes] == [1, 1]
+    finally:
+        for process in processes:
+            process.kill()
+            process.stderr.close()
+
+
+@pytest.mark.slow
 def test_every_process_of_a_jax_program_may_call_generate(folder, llm, compilation_cache):
     script = """
 import sys, jax
