@@ -32,6 +32,8 @@ PARTS = {
     "engine": 240,
     "mosaic.sweep": 360,
     "mosaic.race": 360,
+    "quantized.engine": 600,
+    "quantized.products": 360,
     "small_model": 90,
     "experts": 240,
     "recent": 780,

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.device import attention, ceilings, peers
 from benchmarks.device.context import Context, check_target
+from benchmarks.device.quantized import products
 from benchmarks.device.timing import median_seconds
 from benchmarks.device.workloads import (
     Setup,
@@ -63,6 +64,16 @@ def _time_experts(dialect: str, toy: bool) -> dict[str, float]:
     return results
 
 
+def _time_quantized(dialect: str, toy: bool) -> dict[str, float]:
+    results = {}
+    for scheme in ("int4",) if toy else ("int4", "fp8"):
+        weights = products.layer(scheme, toy)
+        for rows in (1,) if toy else (1, 64):
+            results[f"{scheme}_{rows}"] = seconds = products.time_layer(weights, rows, dialect)
+            print(f"{scheme} products, {rows:2} rows {seconds * 1e6:10.1f} us")
+    return results
+
+
 def why_unproven(tests: dict[str, Any], speeds: dict[str, float]) -> str | None:
     """`tests` is the result of the part mosaic.tests, and `speeds` are over Triton's."""
     if tests.get("platform") != "gpu" or tests.get("toy") or not tests.get("passed") or "error" in tests:
@@ -93,7 +104,7 @@ def run(context: Context) -> dict[str, Any]:
     for dialect in (name for name in gpu.DIALECTS if not gpu.why_unusable(name)):
         print(dialect)
         seconds[dialect] = _time_attention(dataclasses.replace(setup, backend=dialect), workloads, limits)
-        seconds[dialect] |= _time_experts(dialect, context.toy)
+        seconds[dialect] |= _time_experts(dialect, context.toy) | _time_quantized(dialect, context.toy)
     ours = seconds["mosaic"]
     speeds = {name: theirs / ours[name] for name, theirs in seconds.get("triton", {}).items()}
 

@@ -28,7 +28,7 @@ def round_input(x: jax.Array, weight: QuantizedWeight, group_sizes: jax.Array | 
     least, most = _RANGE[weight.activations]
     groups = x.astype(jnp.float32).reshape(len(x), -1, weight.activation_group or x.shape[1])
     if weight.input_scale is None:
-        scales = jnp.maximum(abs(groups).max(axis=2), 1e-20) / most
+        scales = (jnp.maximum(abs(groups), 1e-20) / most).max(axis=2)  # in this order it is one kernel
     elif group_sizes is None:
         scales = jnp.broadcast_to(weight.input_scale, groups.shape[:2])
     else:

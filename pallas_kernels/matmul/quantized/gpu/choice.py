@@ -11,8 +11,9 @@ from pagejax.pallas_kernels.matmul.quantized.activations import as_served, round
 from pagejax.pallas_kernels.matmul.quantized.gpu.tiling import for_mosaic, for_triton
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
 
-# From this many rows on, cuBLAS is the faster: with FP8 as it is, and with a weight dequantised for it.
-_MANY_IN_FP8, _MANY = 128, 1024
+# From this many rows on, cuBLAS multiplies: FP8 as it is, or else a weight that is dequantised for it.
+# They are estimates, which the GPU report's part `quantized.products` puts to the test.
+MANY_ROWS = {"fp8": 128, "dequantised": 1024}
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "interpret"))  # so that the layers share one lowering
@@ -24,14 +25,13 @@ def multiply(
     if card.capability < (8, 0):
         return None
     weight = as_served(weight, has_product=weight.kind == "fp8" and card.capability >= (8, 9))
-    if weight.activations and xla.serves(weight) and len(x) >= _MANY_IN_FP8:
+    if weight.activations and xla.serves(weight) and len(x) >= MANY_ROWS["fp8"]:
         return xla.multiply(x, weight, dtype)
-    if not weight.activations and group_sizes is None and len(x) >= _MANY:
+    if not weight.activations and group_sizes is None and len(x) >= MANY_ROWS["dequantised"]:
         return None
     tokens = round_input(x, weight, group_sizes) if weight.activations else x
 
-    # On a Hopper the Mosaic kernel has run, and is the faster one. Elsewhere it follows attention.
-    if not why_unusable("mosaic") and (card.capability[0] == 9 or current_dialect() == "mosaic"):
+    if current_dialect() == "mosaic":
         from pagejax.pallas_kernels.matmul.quantized.gpu import mosaic
         from pagejax.pallas_kernels.mosaic.machine import Machine
 

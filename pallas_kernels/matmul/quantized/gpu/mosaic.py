@@ -60,10 +60,7 @@ def multiply(
     dtype: DTypeLike,
     tiling: Tiling,
 ) -> jax.Array:
-    (height, width, depth, stages, splits, prefetch, _), (size_out, size_in) = (
-        tiling,
-        weight.stored_shape[-2:],
-    )
+    (height, width, depth, stages, splits), (size_out, size_in) = tiling, weight.stored_shape[-2:]
     x, x_scales = x if isinstance(x, Rounded) else (in_widened_order(x, weight.kind), None)
     num_rows, num_steps, row_bytes = len(x), pl.cdiv(size_in, depth), depth * BITS[weight.kind] // 8
     padding = max(-num_rows % ALIGNMENT, height - num_rows)
@@ -92,29 +89,19 @@ def multiply(
         tile, split = lax.axis_index("tile"), lax.axis_index("split")
         first_output = pl.multiple_of(lax.axis_index("outputs") * width, width)
         first_step, last_step = (lax.div(each * num_steps, splits) for each in (split, split + 1))
-
-        def stored_at(expert: jax.Array | int, step: jax.Array) -> Ref:
-            row = pl.multiple_of(expert * size_out + first_output, width)
-            return values.at[pl.ds(row, width), pl.ds(pl.multiple_of(step * row_bytes, row_bytes), row_bytes)]
-
-        if prefetch:
-            plgpu.griddepcontrol_launch_dependents()
-            if plan is None and prefetch > 1:
-                pl.loop(first_step, lax.min(last_step, first_step + prefetch))(
-                    lambda step: plgpu.async_prefetch(stored_at(0, step))
-                )
-            plgpu.griddepcontrol_wait()
         if plan is None:
             expert, start, length = 0, tile * height, lax.min(height, num_rows - tile * height)
         else:
             expert, start, length = (plan[tile, column] for column in range(3))
         first_row = lax.min(start - lax.rem(start, ALIGNMENT), x.shape[0] - height)
         rows = pl.ds(pl.multiple_of(first_row, ALIGNMENT), height)
+        matrix_rows = pl.ds(pl.multiple_of(expert * size_out + first_output, width), width)
 
         def copies(step: jax.Array, slot: jax.Array) -> ring.Copies:
             inputs = pl.ds(pl.multiple_of((first_step + step) * depth, depth), depth)
+            stored = pl.ds(pl.multiple_of((first_step + step) * row_bytes, row_bytes), row_bytes)
             return [
-                (stored_at(expert, first_step + step), value_slots.at[slot]),
+                (values.at[matrix_rows, stored], value_slots.at[slot]),
                 (x.at[rows, inputs], x_slots.at[slot]),
             ]
 
@@ -132,19 +119,6 @@ def multiply(
             totals, scales = carry
             upcoming = scales_of(step + 1)  # under way during the products
             stored, tokens = [value_slots.at[slot, part : part + ROWS] for part in parts], x_slots.at[slot]
-            if x_scales is None and tiling.after:
-                products = []
-                for matrix, groups in zip(stored, scales, strict=True):
-                    codes = _dequantize(machine, weight, matrix, [(None, z) for _, z in groups], x.dtype)
-                    products += [
-                        Product(zeros(ROWS, height), codes[:, o : o + span], tokens.at[:, o : o + span], True)
-                        for o in spans
-                    ]
-                results, totals = iter(machine.multiply(*products)), list(totals)
-                for part, groups in enumerate(scales):
-                    for scale, _ in groups:
-                        totals[part] += next(results) * _spread(_scale(scale, jnp.float32), (ROWS, height), 0)
-                return totals, upcoming
             if x_scales is None:
                 matrices = [
                     _dequantize(machine, weight, *each, x.dtype) for each in zip(stored, scales, strict=True)

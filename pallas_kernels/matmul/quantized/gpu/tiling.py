@@ -13,9 +13,7 @@ class Tiling(NamedTuple):
     width: int  # outputs
     depth: int  # inputs a step
     stages: int
-    splits: int = 1  # programs that share a tile's inputs. XLA adds their parts.
-    prefetch: int = 0
-    after: int = 0
+    splits: int  # programs that share a tile's inputs. XLA adds their parts.
 
 
 def shared_inputs(weight: QuantizedWeight) -> list[int]:
@@ -33,8 +31,7 @@ def for_mosaic(card: Card, num_rows: int, weight: QuantizedWeight) -> Tiling:
     depth = row_bytes * (2 if weight.is_packed else 1)
     step_bytes = width * row_bytes + height * depth * (1 if weight.activations else 2)
     stages = max(2, min(4, (96 << 10) // step_bytes))
-    splits = _splits(card, num_rows, weight, height, width, depth)
-    return Tiling(height, width, depth, stages, splits, prefetch=0)
+    return Tiling(height, width, depth, stages, _splits(card, num_rows, weight, height, width, depth))
 
 
 def for_triton(card: Card, num_rows: int, weight: QuantizedWeight) -> Tiling:

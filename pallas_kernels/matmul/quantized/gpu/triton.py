@@ -34,7 +34,7 @@ def multiply(
     interpret: bool,
     tiling: Tiling,
 ) -> jax.Array:
-    (height, width, depth, stages, splits, *_), (size_out, size_in) = tiling, weight.stored_shape[-2:]
+    (height, width, depth, stages, splits), (size_out, size_in) = tiling, weight.stored_shape[-2:]
     x, x_scales = x if isinstance(x, Rounded) else (x, None)
     operand = x.dtype
     num_rows, num_steps, per_byte = len(x), pl.cdiv(size_in, depth), 2 if weight.is_packed else 1
@@ -53,18 +53,18 @@ def multiply(
         def of_spans(ref: Any, step: jax.Array) -> jax.Array:
             columns = jnp.minimum(step * depth + jnp.arange(depth // span)[None, :] * span, size_in - 1)
             group = lax.div(outputs, weight.group_shape[0]), lax.div(columns, weight.group_shape[1])
-            return plgpu.load(ref.at[expert, *group], mask=is_output, other=0)  # type: ignore[no-any-return]
+            return plgpu.load(ref.at[expert, *group], mask=is_output, other=0)
 
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
             inner = step * (depth // per_byte) + jnp.arange(depth // per_byte)
             is_inner = _within(inner, depth // per_byte, size_in // per_byte)
             is_stored, is_input = is_output & is_inner[None, :], is_row & is_inner[:, None]
-            stored = plgpu.load(values.at[expert, outputs, inner[None, :]], mask=is_stored, other=0)
+            stored = plgpu.load(values.at[expert, outputs, inner[None, :]], mask=is_stored, other=0.0)
             scale = _as_float32(of_spans(scales, step))
             if x_scales is None:
                 matrices = _widen(stored, weight.kind, operand)
             else:
-                matrices = [lax.bitcast_convert_type(stored, operand)]
+                matrices = [stored]
                 group = lax.div(step * depth, weight.activation_group or size_in)
                 scale *= plgpu.load(x_scales.at[rows, group], mask=is_row, other=0)
             product = jnp.zeros_like(total) if span == depth else total
@@ -73,8 +73,7 @@ def multiply(
                     matrix -= _by_column(of_spans(zeros, step), matrix)
                 if span < depth:
                     matrix *= _by_column(scale, matrix)
-                tokens = plgpu.load(x.at[rows, place, inner[:, None]], mask=is_input, other=0)
-                tokens = lax.bitcast_convert_type(tokens, operand)
+                tokens = plgpu.load(x.at[rows, place, inner[:, None]], mask=is_input, other=0.0)
                 product += jnp.dot(matrix, tokens, preferred_element_type=jnp.float32)
             return total + product * scale if span == depth else product
 
@@ -85,7 +84,7 @@ def multiply(
             plgpu.store(out.at[split, rows, outputs], total.astype(out.dtype), mask=is_row & is_output)
 
     def of_experts(array: jax.Array) -> jax.Array:
-        return _loadable(array).reshape(-1, *array.shape[-2:])
+        return (array if array.dtype == operand else _loadable(array)).reshape(-1, *array.shape[-2:])
 
     out = pl.pallas_call(
         kernel,
@@ -96,15 +95,15 @@ def multiply(
         name="quantized_matmul",
     )(
         plan,
-        _loadable(x).reshape(num_rows, -1, per_byte).mT,
+        x.reshape(num_rows, -1, per_byte).mT,
         x_scales,
         *jax.tree.map(of_experts, (weight.values, weight.scales, weight.zero_points)),
     )
-    return functools.reduce(jnp.add, out).astype(dtype)
+    return jnp.asarray(functools.reduce(jnp.add, out), dtype)
 
 
 def _loadable(array: jax.Array) -> jax.Array:
-    """Triton has no masked load of 8-bit floats."""
+    """8-bit floats that are to be widened go as bytes: Triton has no E8M0, and before Ada no E4M3."""
     is_float8 = array.dtype in (jnp.float8_e4m3fn, jnp.float8_e8m0fnu)
     return lax.bitcast_convert_type(array, jnp.uint8) if is_float8 else array
 
@@ -130,7 +129,7 @@ def _widen(stored: jax.Array, kind: Kind, dtype: DTypeLike) -> list[jax.Array]:
         return [stored.astype(dtype)]
     wide = stored.astype(jnp.int16)
     if kind == "int4":  # in the mantissa of a float whose last bit is worth one, a code counts on from it
-        base = 2 ** jnp.finfo(dtype).nmant + 8
+        base = 2 ** jnp.finfo(dtype).nmant + 8  # type: ignore[no-untyped-call]
         bits = np.array(base, dtype).view(np.int16)
         return [lax.bitcast_convert_type(code ^ bits, dtype) - base for code in (wide & 15, wide >> 4)]
     # As a float16 with the wrong bias: the sign at the top, and the rest at the low end of the exponent.

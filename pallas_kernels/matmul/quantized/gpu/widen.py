@@ -40,7 +40,7 @@ def widen(machine: Machine, stored: Ref, kind: Kind, dtype: DTypeLike) -> tuple[
     if machine.interpret and kind in _EXPONENT_BITS and dtype != jnp.float16:
         # The smallest codes pass through subnormal numbers, and a CPU flushes those of bfloat16.
         return widen(machine, stored, kind, jnp.float16)[0].astype(dtype), 0
-    words, bits, wide = _load_words(machine, stored), BITS[kind], jnp.finfo(dtype)
+    words, bits, wide = _load_words(machine, stored), BITS[kind], jnp.finfo(dtype)  # type: ignore[no-untyped-call]
     shifts = range(0, 16, bits)
 
     def operand(pairs: list[jax.Array]) -> jax.Array:
@@ -79,7 +79,8 @@ def _mask_and_flip(machine: Machine, words: jax.Array, mask: int, flip: int) -> 
 
     def on_register(register: Any) -> Any:
         word = utils.bitcast(register, register.type.element_type)
-        return utils.bitcast(llvm.inline_asm(word.type, [word], code, "=r,r"), register.type)
+        result: Any = llvm.inline_asm(word.type, [word], code, "=r,r")
+        return utils.bitcast(result, register.type)
 
     return _by_register([words], _WORDS, words.shape, jnp.int32, _WORDS, on_register)
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from pagejax.pallas_kernels import gpu
+from pagejax.pallas_kernels.matmul.quantized import api
 from pagejax.pallas_kernels.matmul.quantized.api import quantized_matmul
+from pagejax.pallas_kernels.matmul.quantized.gpu import choice
 from tests.compile_check.cards import CARDS
 from tests.pallas_kernels.attention.cases import ON_CPU, needs, on_card
 from tests.pallas_kernels.matmul.quantized.accelerator_cases import FORMS, abstract_problem, check
@@ -30,7 +32,7 @@ CASES = [
 
 @pytest.fixture
 def in_dialect(monkeypatch):
-    """Gives the product in one dialect, also on a card that prefers the other."""
+    """Gives the product in one dialect's kernel, with nothing to fall back on."""
 
     def in_dialect(dialect, card):
         def multiply(x, weight, sizes):
@@ -42,9 +44,9 @@ def in_dialect(monkeypatch):
                     x, weight, sizes
                 )
 
-        target = "pagejax.pallas_kernels.matmul.quantized.gpu.choice.why_unusable"
-        monkeypatch.setattr(target, lambda name: name != dialect)
-        monkeypatch.setattr("pagejax.pallas_kernels.matmul.quantized.api.reference", None)
+        other = "triton" if dialect == "mosaic" else "mosaic"
+        monkeypatch.setattr(choice, "why_unusable", lambda name: name == other)
+        monkeypatch.setattr(api, "reference", None)
         return multiply
 
     return in_dialect
@@ -71,6 +73,24 @@ def test_float16_on_other_cards(in_dialect, dialect, form, card):
     check(multiply, form, 9, 256, 128, grouped=False, rounds=rounds(form, card), dtype=jnp.float16)
 
 
+@pytest.mark.skipif(ON_CPU, reason="too large to interpret")
+@pytest.mark.parametrize(
+    ("form", "num_rows", "size_in", "size_out", "grouped"),
+    [
+        ("int4", 1, 14336, 4096, False),
+        ("awq", 512, 4096, 6144, False),
+        ("int8", 64, 4096, 16384, False),
+        ("fp8", 64, 4096, 6144, False),
+        ("mxfp4", 256, 2880, 5760, True),
+        ("fp8_blocks", 1024, 7168, 2048, True),
+    ],
+)
+@pytest.mark.parametrize("dialect", [pytest.param(name, marks=needs(name)) for name in gpu.DIALECTS])
+def test_a_full_card(in_dialect, dialect, form, num_rows, size_in, size_out, grouped):
+    multiply = in_dialect(dialect, "h100")
+    check(multiply, form, num_rows, size_in, size_out, grouped=grouped, rounds=rounds(form))
+
+
 @slow
 @needs("triton")
 def test_triton_serves_sides_of_any_length(in_dialect):
@@ -90,16 +110,17 @@ def test_many_rows_meet_fp8_in_xla(form):
         ("a100", "triton", ("fp8", 512, 256, 64), "triton"),
         ("l40s", "triton", ("fp8", 512, 256, 64), "xla in fp8"),
         ("l40s", "triton", ("fp8_blocks", 512, 256, 128), "triton in fp8"),
-        ("h100", "triton", ("int4", 8, 256, 50), "triton"),
+        ("h100", "triton", ("int4", 8, 256, 64), "triton"),
         ("h100", "triton", ("int4", 2048, 256, 64), "xla"),
         ("h100", "triton", ("fp8", 8, 256, 64, 0, jnp.float32), "xla"),
-        pytest.param("h100", "triton", ("int4", 8, 256, 64), "mosaic", marks=needs("mosaic")),
-        pytest.param("h100", "triton", ("fp8", 2048, 256, 64, 4), "mosaic in fp8", marks=needs("mosaic")),
+        pytest.param("h100", "mosaic", ("int4", 8, 256, 50), "triton", marks=needs("mosaic")),
+        pytest.param("l40s", "mosaic", ("fp8", 2048, 256, 64, 4), "mosaic in fp8", marks=needs("mosaic")),
+        pytest.param("b200", "mosaic", ("fp8_blocks", 8, 256, 128), "mosaic in fp8", marks=needs("mosaic")),
         pytest.param("a100", "mosaic", ("mxfp4", 8, 256, 64, 4), "mosaic", marks=needs("mosaic")),
     ],
 )
 def test_which_code_serves(card, backend, problem, expected):
-    if gpu.why_unusable("triton") and card != "h100" and backend == "triton":
+    if gpu.why_unusable("triton") and (backend != "mosaic" or expected == "triton"):
         pytest.skip("this JAX has no Triton")
     x, weight, sizes = abstract_problem(*problem)
     with CARDS[card].as_triton_knows_it().tracing(), gpu.attention_backend(backend):
@@ -107,5 +128,4 @@ def test_which_code_serves(card, backend, problem, expected):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = "".join(re.findall(r"custom_call @([\w$.]+)", text))
     code = next((name for name in gpu.DIALECTS if name in targets), "xla")
-    expected = expected.replace("triton", "xla") if gpu.why_unusable("triton") else expected
     assert code + " in fp8" * bool(re.search(r"convert .*xf32>\) -> .*f8E4M3FN", text)) == expected

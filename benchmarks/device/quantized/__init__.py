@@ -1,0 +1,1 @@
+"""The parts that time quantised weights."""
