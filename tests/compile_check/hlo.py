@@ -4,6 +4,7 @@
 """
 
 import collections
+import functools
 import math
 import re
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Instruction(NamedTuple):
         return (re.findall(r'op_name="([^"]*)"', self.text) or [""])[0]
 
 
+@functools.lru_cache(1)  # every check of a program reads them
 def instructions(compiled):
     found, computation = [], ""
     for line in compiled.as_text().splitlines():

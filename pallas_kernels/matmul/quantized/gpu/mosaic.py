@@ -43,11 +43,12 @@ ALIGNMENT = 8  # a copy to swizzled tiles starts at a multiple of their height
 def serves(machine: Machine, weight: QuantizedWeight) -> bool:
     size_out, size_in = weight.stored_shape[-2:]
     rows = weight.group_shape[0] if weight.scales.shape[-2] > 1 else ROWS
+    # Rounded inputs meet the weight in shared memory, as whole tiles.
     least_group = 32 if weight.activations is None else 128
     return (
         size_out % ROWS == 0
         and (rows == 1 or rows % ROWS == 0)
-        and size_in % (32 if machine.has_tma else 256) == 0
+        and size_in % (least_group if machine.has_tma else 256) == 0
         and all(size % least_group == 0 for size in shared_inputs(weight))
     )
 

@@ -113,6 +113,7 @@ def test_many_rows_meet_fp8_in_xla(form):
         ("h100", "triton", ("int4", 8, 256, 64), "triton"),
         ("h100", "triton", ("int4", 2048, 256, 64), "xla"),
         ("h100", "triton", ("fp8", 8, 256, 64, 0, jnp.float32), "xla"),
+        pytest.param("h100", "mosaic", ("fp8", 8, 576, 64), "triton in fp8", marks=needs("mosaic")),
         pytest.param("h100", "mosaic", ("int4", 8, 256, 50), "triton", marks=needs("mosaic")),
         pytest.param("l40s", "mosaic", ("fp8", 2048, 256, 64, 4), "mosaic in fp8", marks=needs("mosaic")),
         pytest.param("b200", "mosaic", ("fp8_blocks", 8, 256, 128), "mosaic in fp8", marks=needs("mosaic")),
@@ -120,7 +121,7 @@ def test_many_rows_meet_fp8_in_xla(form):
     ],
 )
 def test_which_code_serves(card, backend, problem, expected):
-    if gpu.why_unusable("triton") and (backend != "mosaic" or expected == "triton"):
+    if gpu.why_unusable("triton") and (backend != "mosaic" or "triton" in expected):
         pytest.skip("this JAX has no Triton")
     x, weight, sizes = abstract_problem(*problem)
     with CARDS[card].as_triton_knows_it().tracing(), gpu.attention_backend(backend):
