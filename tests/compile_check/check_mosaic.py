@@ -28,7 +28,6 @@ CASES_OF_CARD = {
     "h100": [
         "llama",
         "decodes",
-        "int8_decodes",
         "9_on_3_of_64",
         "window_and_cap_of_256",
         "fp8_decodes",

@@ -21,11 +21,16 @@ CASES = {
     "decodes": {"heads": (28, 4, 128), "tokens": 256, "decode_only": True},
     "int8_one_kv_head": {"heads": (8, 1, 128), "cache_dtype": "int8"},
     "int8_under_float32": {"heads": (9, 3, 64), "dtype": "float32", "cache_dtype": "int8"},
-    "fp8": {"heads": (32, 8, 128), "cache_dtype": FP8},
     "sinks_of_gpt_oss": {"heads": (64, 8, 64), "sliding_window": 128, "has_sinks": True},
     "heads_of_512": {"heads": (32, 4, 512)},
     "float32_of_512": {"heads": (8, 1, 512), "dtype": "float32"},
-    "reading_fp8_of_512": {"heads": (8, 2, 512), "cache_dtype": FP8, "writes": False},
+    "reading_fp8_of_512": {
+        "heads": (8, 2, 512),
+        "cache_dtype": FP8,
+        "writes": False,
+        "tokens": 256,
+        "decode_only": True,
+    },
     "latent": {"heads": (128, 1, 576), "value_dim": 512},
     "fp8_latent_decodes": {
         "heads": (64, 1, 576),

@@ -73,15 +73,12 @@ def make_sinks(num_heads):
 def without_pages_behind(problem, sliding_window):
     """As a scheduler leaves it: what lies wholly behind every query's window is NaN, another's or no page."""
     page_table, kv_lens, query_starts, num_seqs = problem.batch
-    page_size, live_page = (
-        problem.k_pages.shape[1],
-        page_table[0, (kv_lens[0] - 1) // problem.k_pages.shape[1]],
-    )
+    page_size = problem.k_pages.shape[1]
     for seq in range(num_seqs):
         first_seen = kv_lens[seq] - (query_starts[seq + 1] - query_starts[seq]) - sliding_window + 1
         freed = page_table[seq, : max(first_seen, 0) // page_size]
         problem.k_pages[freed] = problem.v_pages[freed] = np.nan
-        freed[-2::-3], freed[-3::-3] = live_page, -1
+        freed[-2::-3], freed[-3::-3] = page_table[0, (kv_lens[0] - 1) // page_size], -1
     return problem
 
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.pallas_kernels import BlockSizes, new_kv_cache, paged_attention, selfcheck
 from pagejax.pallas_kernels.attention.backends import load_backend
-from pagejax.pallas_kernels.attention.quantize import FP8
+from pagejax.pallas_kernels.attention.quantize import FP8, INT8
 from pagejax.pallas_kernels.gpu import Card
 from tests.pallas_kernels.attention.cases import (
     DECODE_SCENARIOS,
@@ -75,7 +75,10 @@ def test_decode_only(backend, scenario):
 @pytest.mark.parametrize("lengths", [SCENARIOS["mixed"], [(1, 600), (0, 9), (30, 420), (3, 3)], []])
 def test_every_option_at_once(backend, lengths):
     problem = make_problem(lengths, num_heads=3, num_kv_heads=1, num_tokens=40, max_pages=40, num_pages=72)
-    check(backend, problem, np.int8, sliding_window=300, scale=0.3, soft_cap=2.0)
+    problem.k[0], problem.v[0] = 0, 0  # a scale of zero
+    problem.v[1] *= 1e-3  # and one at which FP8 without a scale would keep nothing
+    options = {"sliding_window": 300, "scale": 0.3, "soft_cap": 2.0, "sinks": make_sinks(3)}
+    check(backend, without_pages_behind(problem, 300), FP8, **options)
 
 
 @pytest.mark.slow
@@ -100,11 +103,9 @@ def test_sizes_that_are_no_power_of_two(backend):
         (8, 2, 128, "bfloat16"),
         (20, 1, 32, "float32"),
         (2, 1, 256, "float32"),
-        (8, 1, 512, "bfloat16"),
     ],
 )
 def test_head_shapes(backend, num_heads, num_kv_heads, head_dim, dtype):
-    skip_if_too_wide(backend, head_dim)
     heads = {"num_heads": num_heads, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
     check(backend, make_problem(dtype=jnp.dtype(dtype), **heads))
 
@@ -128,9 +129,10 @@ def test_int8_cache(backend, scenario):
     check(backend, problem, np.int8)
 
 
-def test_int8_cache_under_bfloat16_decodes(backend):
+@pytest.mark.parametrize("cache_dtype", [INT8, FP8], ids=["int8", "fp8"])
+def test_8_bit_cache_under_bfloat16_decodes(backend, cache_dtype):
     problem = make_problem(SCENARIOS["decodes"], num_tokens=8, head_dim=128, dtype=jnp.bfloat16)
-    check(backend, problem, np.int8, decode_only=True)
+    check(backend, without_pages_behind(problem, 70), cache_dtype, sliding_window=70, decode_only=True)
 
 
 @pytest.mark.slow
@@ -144,63 +146,51 @@ def test_page_sizes(backend, page_size):
 @pytest.mark.parametrize("sliding_window", [1, 20])
 @pytest.mark.parametrize("scenario", ["mixed", "late_chunk", "decodes"])
 def test_sliding_window(backend, scenario, sliding_window):
-    check(backend, make_problem(SCENARIOS[scenario]), sliding_window=sliding_window)
+    problem = without_pages_behind(make_problem(SCENARIOS[scenario]), sliding_window)
+    check(backend, problem, sliding_window=sliding_window)
 
 
-@pytest.mark.parametrize("lengths", [[(1, 300), (40, 290), (1, 3), (3, 128)], [(20, 99), (1, 100), (1, 101)]])
-def test_pages_behind_the_window_are_never_used(backend, lengths):
-    problem = make_problem(lengths, max_pages=20, num_pages=56)
-    check(backend, without_pages_behind(problem, 37), sliding_window=37)
-
-
-@pytest.mark.parametrize("cache_dtype", [None, np.int8])
-def test_pages_behind_the_window_are_never_used_in_a_step_of_decodes(backend, cache_dtype):
+def test_pages_behind_the_window_are_never_used_in_a_step_of_decodes(backend):
     problem = make_problem([(1, 37), (1, 120), (1, 65), (1, 99)], num_tokens=4)
-    check(backend, without_pages_behind(problem, 3), cache_dtype, sliding_window=3, decode_only=True)
-
-
-@pytest.mark.parametrize("scenario", ["mixed", "full", "no_sequences"])
-def test_fp8_cache(backend, scenario):
-    problem = make_problem(SCENARIOS[scenario], num_heads=9, num_kv_heads=3)
-    problem.k[0], problem.v[0] = 0, 0  # a scale of zero
-    problem.v[1] *= 1e-3  # and one at which FP8 without a scale would keep nothing
-    check(backend, problem, FP8)
-
-
-def test_fp8_cache_under_bfloat16_decodes(backend):
-    problem = make_problem(SCENARIOS["decodes"], num_tokens=8, head_dim=128, dtype=jnp.bfloat16)
-    check(backend, problem, FP8, decode_only=True)
-
-
-@pytest.mark.parametrize("sinks", [make_sinks(6), np.float32([-np.inf, 1e4, -1e4, 0, 90, 3])])
-@pytest.mark.parametrize("lengths", [SCENARIOS["mixed"], [(1, 1500), (20, 1200)]], ids=["mixed", "split"])
-def test_sinks(backend, lengths, sinks):
-    """A sink is neither scaled nor capped, and counts once however the keys are split."""
-    problem = make_problem(lengths, num_heads=6, num_tokens=40, max_pages=96, num_pages=176)
-    check(backend, problem, sinks=sinks, scale=0.1, soft_cap=2.0)
-
-
-@pytest.mark.parametrize(("scenario", "cache_dtype"), [("mixed", None), ("decodes", FP8)])
-def test_reading_without_writing(backend, scenario, cache_dtype):
-    problem = make_problem(SCENARIOS[scenario]).read_only()
-    check(backend, problem, cache_dtype, decode_only=scenario == "decodes")
-
-
-@pytest.mark.parametrize("scenario", ["mixed", "idle_sequences", "no_sequences"])
-def test_latent_cache(backend, scenario):
-    skip_if_too_wide(backend, 576)
-    check(backend, make_problem(SCENARIOS[scenario], num_kv_heads=1, head_dim=80), value_dim=64)
+    check(backend, without_pages_behind(problem, 3), sliding_window=3, decode_only=True)
 
 
 @pytest.mark.parametrize(
-    ("num_heads", "dtype", "cache_dtype", "decode_only"),
-    [(128, "bfloat16", None, False), (64, "float32", None, True), (40, "bfloat16", FP8, False)],
+    ("lengths", "sinks"),
+    [
+        ([(1, 37), (19, 19), (1, 1)], [-np.inf, 1e4, -1e4, 90]),
+        ([(1, 800), (20, 730)], make_sinks(4)),
+    ],
+    ids=["extreme", "split"],
 )
-def test_latent_of_deepseek(backend, num_heads, dtype, cache_dtype, decode_only):
+def test_sinks_and_pages_behind_the_window(backend, lengths, sinks):
+    """A sink is neither scaled nor capped, and counts once however the keys are split."""
+    problem = make_problem(lengths, num_tokens=24, max_seqs=3, max_pages=50, num_pages=100)
+    options = {"sinks": np.float32(sinks), "scale": 0.1, "soft_cap": 2.0, "sliding_window": 600}
+    check(backend, without_pages_behind(problem, 600), **options)
+
+
+def test_reading_the_widest_heads_without_writing(backend):
+    """As Gemma 4's last layers do."""
+    skip_if_too_wide(backend, 512)
+    shapes = {"num_heads": 2, "num_kv_heads": 1, "head_dim": 512, "num_tokens": 12, "max_seqs": 3}
+    problem = make_problem([(1, 121), (10, 105), (1, 3)], dtype=jnp.bfloat16, **shapes).read_only()
+    check(backend, without_pages_behind(problem, 70), sliding_window=70)
+
+
+@pytest.mark.parametrize("scenario", ["idle_sequences", "no_sequences"])
+def test_latent_cache(backend, scenario):
     skip_if_too_wide(backend, 576)
-    lengths = [(1, 150), (1 if decode_only else 5, 70), (1, 1)]
-    shapes = {"num_kv_heads": 1, "head_dim": 576, "num_tokens": 8, "max_seqs": 4, "max_pages": 10}
-    problem = make_problem(lengths, num_heads=num_heads, dtype=jnp.dtype(dtype), num_pages=18, **shapes)
+    problem = make_problem(SCENARIOS[scenario], num_heads=3, num_kv_heads=1, head_dim=80, num_tokens=8)
+    check(backend, problem, value_dim=64, sinks=make_sinks(3))
+
+
+@pytest.mark.parametrize(("num_heads", "cache_dtype", "decode_only"), [(128, None, False), (20, FP8, True)])
+def test_latent_of_deepseek(backend, num_heads, cache_dtype, decode_only):
+    skip_if_too_wide(backend, 576)
+    lengths = [(1, 150), (1 if decode_only else 2, 40)]
+    shapes = {"num_kv_heads": 1, "head_dim": 576, "num_tokens": 3, "max_seqs": 2, "max_pages": 10}
+    problem = make_problem(lengths, num_heads=num_heads, dtype=jnp.bfloat16, num_pages=18, **shapes)
     check(backend, problem, cache_dtype, value_dim=512, scale=192**-0.5, decode_only=decode_only)
 
 

@@ -83,6 +83,14 @@ def test_sinks_and_freed_pages_at_a_real_size(backend, sliding_window, writes, d
     check(backend, problem, sinks=make_sinks(64), sliding_window=sliding_window, decode_only=decode_only)
 
 
+@pytest.mark.parametrize("decode_only", [False, True])
+def test_more_heads_on_one_kv_head_than_a_tile_has_rows(backend, decode_only):
+    problem = make_problem(
+        [(1, 100), (1 if decode_only else 9, 30)], num_heads=72, num_kv_heads=1, dtype=BF16
+    )
+    check(backend, problem, decode_only=decode_only)
+
+
 def test_split_chunks_at_a_real_size(backend):
     shapes = {"num_heads": 8, "head_dim": 128, "num_tokens": 128, "max_pages": 512, "num_pages": 1024}
     check(backend, make_problem([(70, 8000), (1, 3000), (20, 2500)], dtype=BF16, **shapes))
