@@ -35,7 +35,9 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     check_outputs(flag_values, {"--trace_file": options.trace_file}, model_folders(options))
     with _listen(flag_values.host, flag_values.port) as listener:
         from pagejax.runtime.server.processes.supervisor import serve  # late, so that --help need not wait
+        from pagejax.runtime.server.tenants import check_weighted
 
+        check_weighted(options.tenant_weights or (), own.api_keys)
         # -P, so that no file in the working directory stands in for a module.
         command = [sys.executable, "-P", "-m", "pagejax.runtime.cli.api_server"]
         serve(listener, lambda: start_engine(options), own, signals.defer, command)

@@ -218,7 +218,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 def _with_headers(body: Sampling, request: Request) -> Sampling:
     if body.request_id is not None and not request.headers.get("x-request-id"):
         request.state.request_id = body.request_id
-    body.request_id = request.state.request_id
+    body.request_id, body.tenant = request.state.request_id, request.state.tenant
     if (rank := request.headers.get(RANK_HEADER)) is not None:
         if not re.fullmatch(r"[0-9]{1,9}", rank):
             raise InvalidRequestError(f"{RANK_HEADER} must be a rank's number, from 0 up.", RANK_HEADER)

@@ -1,6 +1,5 @@
 """What every request passes before its route: CORS, the root path, its id, the API key and the access log."""
 
-import hmac
 import logging
 import re
 import time
@@ -13,8 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.app import App
-from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_response
+from pagejax.runtime.server.errors import EXPECTED_ERRORS, error_response
 from pagejax.runtime.server.options import ServerOptions
+from pagejax.runtime.server.tenants import identify
 from pagejax.runtime.server.wire.schema import REQUEST_ID_PATTERN
 
 OPEN_ROUTES = ("/health", "/metrics")
@@ -61,7 +61,7 @@ class _Gate:
         try:
             state["request_id"] = _given_request_id(headers) or state["request_id"]
             if route not in OPEN_ROUTES:
-                self._check_api_key(headers)
+                state["tenant"] = identify(headers, self._options)
         except EXPECTED_ERRORS as error:
             await error_response(error, route)(scope, receive, send_with_id)
         else:
@@ -69,16 +69,6 @@ class _Gate:
         finally:
             if self._options.access_log and route not in self._options.unlogged_routes:
                 _log_access(scope, time.monotonic() - start)
-
-    def _check_api_key(self, headers: Headers) -> None:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        keys = self._options.api_keys
-        if keys and not any(
-            hmac.compare_digest(a.encode("latin-1"), b.encode()) for a in given for b in keys
-        ):
-            message = "Send the server's API key in the header `Authorization: Bearer KEY` or `x-api-key`."
-            raise ApiError(401, message)
 
 
 def _given_request_id(headers: Headers) -> str | None:

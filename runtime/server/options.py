@@ -1,6 +1,7 @@
 """The server's own options. Imports neither JAX nor FastAPI, so that `--help` is quick."""
 
 import dataclasses
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ class ServerOptions:
     override_generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     api_keys: Sequence[str] = dataclasses.field(default=(), repr=False)
+    tenant_salt: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     ssl_ca_certs: str | None = None

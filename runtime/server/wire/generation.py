@@ -96,6 +96,7 @@ class Generation(abc.ABC):
             dp_rank=body.dp_rank,
             dp_relax=body.dp_relax,
             cache_salt=body.cache_salt,
+            tenant=body.tenant if self.model.facts.options.scheduling_policy == "fair" else None,
         )
 
 

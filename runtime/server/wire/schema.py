@@ -142,3 +142,13 @@ class SamplingRequest(ModelRequest):
     prompt_cache_key: str | None = None
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
     spaces_between_special_tokens: bool | None = None  # for slow tokenizers, which are never used
+
+    _tenant: str | None = None  # no field, so that a client cannot name another's
+
+    @property
+    def tenant(self) -> str | None:
+        return self._tenant
+
+    @tenant.setter
+    def tenant(self, name: str | None) -> None:
+        self._tenant = name

@@ -28,7 +28,8 @@ def start(tmp_path, monkeypatch):
         serve.define_flags(flag_values)
         engine = engine_options(flag_values, parse(shlex.split(command), flag_values))
         server = guarded(server_options(flag_values, engine), {}, is_multi_process=False)
-        return vars(server) | vars(server.chat) | vars(engine) | {"port": flag_values.port}
+        own = {"port": flag_values.port, "tenant_salt": None}  # which is random
+        return vars(server) | vars(server.chat) | vars(engine) | own
 
     return start
 
