@@ -1,6 +1,7 @@
 """Fits a `StepCost` to timed steps. Imports no JAX, because the simulator fits a trace with it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -36,18 +37,22 @@ class Fit(NamedTuple):
     ratios: np.ndarray  # for each step, its time over what `cost` predicts
 
 
-def fit_cost(steps: Sequence[TimedStep], shape: StepCost) -> Fit:
-    """Least relative error, with no term below zero. A stall of the machine or the caller barely moves it."""
+def fit_cost(steps: Sequence[TimedStep], shape: StepCost, half_life: float = math.inf) -> Fit:
+    """Least relative error, with no term below zero. A stall of the machine or the caller barely moves it.
+
+    A step counts half as much as the one `half_life` steps after it.
+    """
     amounts = np.stack([step.amounts for step in steps])
     seconds = np.array([step.seconds for step in steps])
     seen = sorted({step.bucket for step in steps if step.bucket})
     column_of = {bucket: column for column, bucket in enumerate([*seen, None])}
     in_bucket = np.eye(len(seen) + 1)[[column_of[step.bucket] for step in steps], :-1]
 
+    freshness = 0.5 ** (np.arange(len(steps))[::-1] / half_life)
     rows, predicted, trust = amounts.max(axis=1), seconds, np.ones(len(steps))
     for _ in range(_NUM_ROUNDS):
-        weights = np.sqrt(trust) / predicted
-        terms, extras = _solve(np.hstack([rows, in_bucket]) * weights[:, None], seconds * weights)
+        matrix = np.hstack([rows, in_bucket]) / predicted[:, None]
+        terms, extras = _solve(matrix, seconds / predicted, trust * freshness)
         rows = amounts[np.arange(len(steps)), (amounts @ terms).argmax(axis=1)]  # the slowest rank's
         predicted = np.maximum(rows @ terms + in_bucket @ extras, seconds.min() / 2)
         trust = _OUTLIER / np.maximum(np.abs(seconds / predicted - 1), _OUTLIER)
@@ -66,14 +71,15 @@ def scaled(cost: StepCost, factor: float) -> StepCost:
     )
 
 
-def _solve(matrix: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _solve(matrix: np.ndarray, target: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The terms and the buckets' extras. While a term comes out below zero, the lowest is dropped."""
     num_terms, num_columns = len(TERMS), matrix.shape[1]
     norms = np.sqrt((matrix**2).sum(axis=0) / np.maximum(np.count_nonzero(matrix, axis=0), 1))
     norms[norms == 0] = 1
     matrix = matrix / norms
     pulls = np.where(np.arange(num_columns) < num_terms, _TERM_PULL, _EXTRA_PULL)
-    gram, moments = matrix.T @ matrix + np.diag(pulls**2), matrix.T @ target
+    weighted = matrix.T * weights
+    gram, moments = weighted @ matrix + np.diag(pulls**2), weighted @ target
     kept = np.ones(num_columns, bool)
     while True:
         solution = np.zeros(num_columns)

@@ -14,7 +14,8 @@ from pagejax.scheduler.pacing.cost import BucketCost, Work
 
 _logger = logging.getLogger(__name__)
 
-_NUM_REMEMBERED = 512  # steps with prefills; a size that once seemed too slow gets another try after so many
+_NUM_REMEMBERED = 512  # steps with prefills
+_HALF_LIFE = 24  # so that the fit follows a device whose speed changes, and retries a size that seemed slow
 _NUM_RECENT = 64  # those that set the margin
 _MARGIN_PERCENTILE = 90
 _FIT_EVERY = 16
@@ -42,14 +43,16 @@ class Pacer:
         if any(plan.scheduled.decodes.slots for plan in plans):
             self._judge(seconds, end, plans)
         if any(item.num_tokens > 1 for plan in plans for item in plan.scheduled.chunks):
-            self._learn(TimedStep.of([Work.of(plan, self._config) for plan in plans], self._shape, seconds))
+            works = [Work.of(plan, self._config) for plan in plans]
+            expected = max(self.cost.rank_seconds(works)) if self.cost else 0
+            self._learn(TimedStep.of(works, self._shape, seconds), seconds > max(expected, self._promise))
 
-    def _learn(self, step: TimedStep) -> None:
+    def _learn(self, step: TimedStep, is_surprise: bool) -> None:
         is_new = all(step.bucket != other.bucket for other in reversed(self._steps))
         self._steps.append(step)
         self._num_unfitted += 1
-        if is_new or self._num_unfitted >= min(len(self._steps) / 4, _FIT_EVERY):
-            cost, ratios = fit_cost(self._steps, self._shape)
+        if is_new or is_surprise or self._num_unfitted >= min(len(self._steps) / 4, _FIT_EVERY):
+            cost, ratios = fit_cost(self._steps, self._shape, _HALF_LIFE)
             self.cost = scaled(cost, float(np.percentile(ratios[-_NUM_RECENT:], _MARGIN_PERCENTILE)))
             self._num_unfitted = 0
 
