@@ -185,7 +185,7 @@ class World:
         assert stats.num_waiting == sum(not entry.item and not entry.is_retired for entry in live)
         never_run = sorted((entry.order, entry.request.request_id) for entry in live if entry.rank is None)
         assert self.router.num_never_run == len(never_run)
-        assert self.router.last_waiting() == (never_run[-1][1] if never_run else None)
+        assert self.router.last_waiting() == (never_run[-1][1] if never_run else None), "S1: the last to wait"
         assert self.router.has_unfinished_requests() == bool(live)
 
     def _as_the_engine_or_not(self, plans, sampled):

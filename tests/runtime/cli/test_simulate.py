@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -173,3 +174,86 @@ def test_a_file_with_a_trace_and_a_refusal(save, tmp_path, capsys):
 def test_bad_flags(arguments, message):
     with pytest.raises(ValueError, match=message):
         run(*arguments)
+
+
+def test_tenants_have_their_rows(save, capsys):
+    rows = "".join(f"{tenant},100,8\n" for tenant in ["a"] * 90 + ["b"] * 30)
+    workload = save("Tenant ID,input_len,output_len\n" + rows)
+    run(workload, "--scheduling_policy=fcfs,fair", '--tenant_weights={"a": 3}', "--max_num_seqs=4")
+    shares = [line.split()[-2:] for line in capsys.readouterr().out.splitlines() if "share while" in line]
+    assert [float(share[:-1]) for share in shares[0]] == pytest.approx([100, 75], abs=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (['--tenant_weights={"a": 3}'], "unless --scheduling_policy has fair"),
+        (['--tenant_weights={"c": 3}', "--scheduling_policy=fair", "--tenant_mix=a:1,b:1"], "names 'c'"),
+        (["--tenant_mix=a"], "NAME:SHARE"),
+        (["--max_prefill_hold_steps=4"], "no effect on one rank"),
+    ],
+)
+def test_a_share_or_a_hold_without_effect_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        run(*arguments)
+
+
+class TestEngineTrace:
+    ENGINE = ("--step_ms=3", "--token_us=80", "--context_us=0.4", "--attention_ns=9", "--max_num_seqs=8")
+    ENGINE += ("--dp=2", "--overlap_steps", "--windows=full,256")
+    OTHER = ("--num_prompts=30", "--input_len=900", "--output_len=10", "--seed=1")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def trace(cls, tmp_path_factory):
+        path = tmp_path_factory.mktemp("trace") / "trace.json"
+        run(*cls.ENGINE, "--num_prompts=30", "--output_len=20", f"--trace_file={path}")
+        return path.read_text()
+
+    def table(self, capsys, *arguments):
+        capsys.readouterr()
+        run(*self.OTHER, *arguments)
+        return [
+            float(n.replace(",", ""))
+            for n in re.findall(r"\d[\d,.]*", capsys.readouterr().out.split("\n\n")[1])
+        ]
+
+    @pytest.mark.parametrize(
+        ("resave", "encoding"),
+        [
+            (str, "utf-8"),
+            (lambda text: text.replace("\n", "\r\n"), "utf-16"),
+            (lambda text: json.dumps({"traceEvents": json.loads(text)[::-1]}, indent=1), "utf-8-sig"),
+        ],
+    )
+    def test_it_stands_in_for_the_engine(self, trace, resave, encoding, save, capsys):
+        forecast = self.table(capsys, f"--engine_trace={save(resave(trace), encoding)}")
+        assert forecast == pytest.approx(self.table(capsys, *self.ENGINE), rel=0.02)
+
+    def test_a_flag_wins_and_a_far_longer_context_is_noted(self, trace, save, capsys):
+        run(f"--engine_trace={save(trace)}", "--dp=1", "--num_prompts=2", "--input_len=30000")
+        output = capsys.readouterr().out
+        assert "on 1 rank(s)" in output and "the cost of attention there is a guess" in output
+
+    @pytest.mark.parametrize(
+        ("spoil", "message"),
+        [
+            (lambda text: text[:-9], "cut short"),
+            (lambda text: "", "cut short"),
+            (lambda text: "[1]", "does not describe an engine"),
+            (lambda text: text.replace('"engine"', '"other"'), "does not describe an engine"),
+            (lambda text: json.dumps(json.loads(text)[:12]), "Trace a longer run"),
+            (
+                lambda text: text.replace('"num_copies": 0', '"num_copies": NaN'),
+                "num_copies must be a finite",
+            ),
+        ],
+    )
+    def test_a_bad_one_is_refused_with_its_cause(self, trace, spoil, message, save):
+        with pytest.raises(ValueError, match=message):
+            run(f"--engine_trace={save(spoil(trace))}")
+
+    def test_it_is_not_overwritten(self, trace, save):
+        path = save(trace)
+        with pytest.raises(ValueError, match="would overwrite the engine's trace"):
+            run(f"--engine_trace={path}", f"--trace_file={path}")
