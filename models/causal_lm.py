@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from jax.typing import ArrayLike
 
@@ -63,7 +64,7 @@ class CausalLM(nnx.Module):
 
     def with_params(self, params: Mapping[Any, Any]) -> Self:
         """A module over these arrays or tracers. Copies none of them."""
-        graph, state, rest = nnx.split(self, _WEIGHTS, ...)
+        graph, state, *rest = nnx.split(self, _WEIGHTS, ...)
         given, wanted = flatten(params), {_name(path): (path, old) for path, old in nnx.to_flat_state(state)}
         check_shapes(
             {name: jnp.shape(value) for name, value in given.items()},
@@ -71,7 +72,8 @@ class CausalLM(nnx.Module):
             "The params tree",
         )
         values = {path: old.replace(given[name]) for name, (path, old) in wanted.items()}
-        return nnx.merge(graph, nnx.from_flat_state(values), _seeded(rest), copy=True)
+        module: Self = nnx.merge(graph, nnx.from_flat_state(values), *map(_seeded, rest), copy=True)
+        return module
 
     def with_layout(self, layout: MeshLayout) -> Self:
         module = nnx.clone(self)
@@ -180,9 +182,8 @@ class CausalLM(nnx.Module):
           temperature: divides the logits.
           return_entropy: also return the entropy of each distribution, in the same shape.
         """
-        if jnp.ndim(temperature) or (
-            not isinstance(temperature, jax.Array) and not 0 < float(temperature) < jnp.inf
-        ):  # type: ignore[arg-type]
+        is_known = not isinstance(temperature, jax.Array)
+        if jnp.ndim(temperature) or (is_known and not 0 < np.asarray(temperature) < np.inf):
             raise ValueError(f"temperature must be one positive number, not {temperature}.")
         result = forward.logprobs_and_entropy if return_entropy else forward.logprobs
         return self._forward(token_ids, attention_mask, options, result, temperature)
@@ -226,7 +227,7 @@ def _seeded(state: Any) -> Any:
             leaves[number] = (
                 jax.random.split(jax.random.key(number), leaf.shape) if is_key else jnp.zeros_like(leaf)
             )
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _name(path: tuple[Any, ...]) -> str:

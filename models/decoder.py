@@ -19,6 +19,8 @@ from pagejax.models.layers.rope import for_context, rotation_at
 
 
 class Decoder(CausalLM):
+    architecture: str  # transformers' class, which the registry sets
+
     def __init__(self, config: DecoderConfig, *, fuse_qkv: bool = False, fuse_mlp: bool = False) -> None:
         """A fused decoder is the step's own, and its weights are no params tree: see `step_form`."""
         self.config = config

@@ -84,7 +84,7 @@ def forms_in(module: CausalLM, weights: Mapping[str, Any]) -> Forms:
 def _is_multiplied(variable: Any) -> bool:
     """Whether its layer only ever hands it to `dense_matmul` or `grouped_matmul`."""
     metadata = variable.get_metadata()
-    axes = metadata.get("logical_axes") or ()
+    axes = list(metadata.get("logical_axes") or ())
     return bool(metadata.get("quantizable")) or (len(axes) == 3 and axes[0] == "experts")
 
 

@@ -118,5 +118,5 @@ def _build_registered(name: str, config: dict[str, Any]) -> CausalLM:
                 f"Beside random streams, the model registered as {name} may hold only nnx.Param, "
                 f"and {path} is none."
             )
-    module.eval()
+    module.eval()  # type: ignore[no-untyped-call]
     return module

@@ -79,7 +79,7 @@ def check_backend(
             max_seqs=8,
         )
         on_device = jax.device_put(problem, device)
-        options = {"decode_only": decode_only, "interpret": interpret}
+        options: dict[str, Any] = {"decode_only": decode_only, "interpret": interpret}
         result = run(on_device, backend, cache_dtype, value_dim=value_dim, **options)
         try:
             errors.append(verify(problem, result, cache_dtype, value_dim=value_dim))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec
@@ -153,7 +154,7 @@ def _score_next(done: Pass, temperature: jax.Array, with_entropy: bool) -> tuple
 
 
 def _entropy(logprobs: jax.Array) -> jax.Array:
-    finite = jnp.maximum(logprobs, jnp.finfo(jnp.float32).min)  # a model may rule tokens out with -inf
+    finite = jnp.maximum(logprobs, np.finfo(np.float32).min)  # a model may rule tokens out with -inf
     return -(jnp.exp(finite) * finite).sum(axis=-1)
 
 

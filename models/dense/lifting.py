@@ -27,7 +27,7 @@ def mending_captures(module: nnx.Module) -> Iterator[None]:
     def unmark(kind: type) -> None:
         if is_captured(module):
             for _, part in list(nnx.iter_modules(module)):
-                if isinstance(part, kind) and is_captured(part):  # type: ignore[arg-type]
+                if isinstance(part, kind) and is_captured(part):
                     delattr(part, "__captures__")
 
     unmark(nnx.List)

@@ -2,6 +2,7 @@
 an input for each layer, and experts beside the MLP."""
 
 from dataclasses import replace
+from typing import Any
 
 from pagejax.models.config import MAX_HEAD_DIM, DecoderConfig, Experts, Fields, LayerConfig
 from pagejax.models.families.gemma2 import GEMMA2
@@ -108,7 +109,7 @@ def _layer(fields: Fields, config: DecoderConfig, is_local: list[bool], index: i
 
 def _heads(fields: Fields, config: DecoderConfig, index: int, is_local: bool) -> tuple[int, int]:
     """A layer's head_dim and KV heads. transformers reads `global_head_dim`, and saves `per_layer_config`."""
-    own = {}
+    own: dict[str, Any] = {}
     if "per_layer_config" in fields.values:
         listed = Fields(fields.section("per_layer_config"))
         for key in listed.values:

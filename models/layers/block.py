@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from pagejax.models.causal_lm import Attend, StepContext
@@ -51,7 +52,7 @@ class Block(nnx.Module):
         x, chosen = after(self, x, mixed, own_input, routing, layout)
         if chosen is not None:
             routes.taken[index] = chosen
-        return x
+        return jnp.asarray(x)
 
     def feed_forward(
         self, x: jax.Array, own_input: jax.Array | None, routing: Routing, layout: MeshLayout

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def _per_shard(
     summed = layout.mesh_axes(axes[1]) if axes[1] else ()
     weight, specs = layout.split(weight, axes)
 
-    def multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+    def multiply(x: jax.Array, weight: Any) -> jax.Array:
         return jnp.asarray(
             lax.psum(quantized_matmul(x, weight, layout.platform, dtype=dtype, split_over=summed), summed)
         )

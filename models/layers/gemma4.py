@@ -112,6 +112,7 @@ class Gemma4Block(Block):
     def feed_forward(
         self, x: jax.Array, own_input: jax.Array | None, routing: Routing, layout: MeshLayout
     ) -> tuple[jax.Array, jax.Array | None]:
+        assert not isinstance(self.mlp, MixtureOfExperts)
         y, chosen = self.mlp(normed(self.mlp_norm, x), layout), None
         if self.moe is not None:
             routed, chosen = self.moe(self.moe_norm(x), layout, routing, routed_by=x)

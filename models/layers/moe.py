@@ -114,7 +114,7 @@ def _split(experts: ExpertWeights, layout: MeshLayout) -> list[ExpertWeights]:
     weights, structure = jax.tree.flatten(experts, is_leaf=lambda node: isinstance(node, nnx.Variable))
     pairs = [layout.split(each.get_value(), each.get_metadata()["logical_axes"]) for each in weights]
     return [
-        structure.unflatten(each.replace(value) for each, value in zip(weights, values, strict=True))
+        jax.tree.unflatten(structure, [each.replace(v) for each, v in zip(weights, values, strict=True)])
         for values in zip(*pairs, strict=True)
     ]
 

@@ -15,7 +15,7 @@ _OPTIONAL = ("zero_points", "order", "input_scale")
 
 def arrays_of(weights: dict[str, Any]) -> dict[str, Any]:
     """By dotted name. Those of a quantised weight stand below its own, as in "lm_head.weight.scales"."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, weight in weights.items():
         if isinstance(weight, QuantizedWeight):
             arrays |= {f"{name}.{field}": getattr(weight, field) for field in _fields(weight)}

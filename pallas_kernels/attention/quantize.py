@@ -39,7 +39,8 @@ def widen(values: jax.Array, form: np.dtype, dtype: DTypeLike) -> jax.Array:
     if form != FP8:
         return values.astype(dtype)
     # Sign, exponent and mantissa move to their places in the wider float, and a product mends the bias.
-    wide, integer = jnp.finfo(dtype), np.dtype(f"int{jnp.finfo(dtype).bits}")
+    wide = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    integer = np.dtype(f"int{wide.bits}")
     shift = wide.nmant - _FP8_MANTISSA_BITS
     bits = (values.astype(integer) << shift) & (np.iinfo(integer).min | 0x7F << shift)
     return lax.bitcast_convert_type(bits, dtype) * 2.0 ** (wide.maxexp - 1 - _FP8_BIAS)

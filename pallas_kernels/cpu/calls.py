@@ -1,6 +1,7 @@
 """The C++ kernels as JAX functions on one device, and which calls they serve."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +54,8 @@ def add_low_rank(
 ) -> jax.Array:
     """The float32 result of `matmul.low_rank.add_low_rank`, written over `y`."""
     y = y.astype(jnp.float32)
-    call = jax.ffi.ffi_call("pagejax_low_rank", jax.typeof(y), input_output_aliases={0: 0})
-    return call(y, x.astype(jnp.float32), slots, ranks, a, *bs)
+    call: Any = jax.ffi.ffi_call("pagejax_low_rank", jax.typeof(y), input_output_aliases={0: 0})
+    return jnp.asarray(call(y, x.astype(jnp.float32), slots, ranks, a, *bs))
 
 
 def serves_attention(head_dim: int, value_dim: int) -> bool:

@@ -5,6 +5,7 @@ program of a sequence's first chunk touches the pool, so no other can read a row
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,5 +101,5 @@ class Convolution:
         for part, out in zip(self.parts, outputs, strict=True):
             last = first + part.heads // self.height
             is_own = (end > start) & (block >= first) & (block < last)
-            pl.when(is_own)(lambda part=part, out=out, first=first: serve(part, out, first))
+            pl.when(is_own)(functools.partial(serve, part, out, first))
             first = last

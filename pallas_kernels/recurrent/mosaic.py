@@ -191,7 +191,9 @@ class _Shared(NamedTuple):
     @classmethod
     def buffers(cls, machine: Machine, key_dim: int, dtype: Any) -> "_Shared":
         return cls(
-            *(machine.operand_buffer(_SQUARE, each) for each in (jnp.float16, jnp.float16, dtype)),
+            machine.operand_buffer(_SQUARE, jnp.float16),
+            machine.operand_buffer(_SQUARE, jnp.float16),
+            machine.operand_buffer(_SQUARE, dtype),
             machine.operand_buffer((ROWS, key_dim), dtype),
             plgpu.SMEM((_CHUNK,), jnp.float32),
             staging_buffer(_SQUARE, dtype),

@@ -1,5 +1,7 @@
 """The gated delta rule in plain XLA: loops over the live sequences and chunks, and a differentiable scan."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -78,7 +80,7 @@ def _advance(pool: jax.Array, chunk: plans.Runs, tokens: Tokens, restarts: jax.A
     group = tokens.v.shape[1] // key_heads
     grouped = Tokens(*tokens[:2], *(x.reshape(size, key_heads, group, -1) for x in tokens[2:]))
     of_group = jax.vmap(one_chunk, (0, (None, None, 1, 1, 1), None, None), (1, 0))
-    of_heads = jax.vmap(of_group, (0, 1, None, None), (1, 0))
+    of_heads: Any = jax.vmap(of_group, (0, 1, None, None), (1, 0))
     rows, last = of_heads(state.reshape(key_heads, group, *state.shape[1:]), tuple(grouped), is_own, restarts)
     rows, last = rows.reshape(tokens.v.shape), last.reshape(state.shape)
     return rows.astype(tokens.v.dtype), plans.set_rows(pool, chunk.write_slot, last, chunk.is_live)

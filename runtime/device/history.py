@@ -80,8 +80,9 @@ def ban_words(logits: jax.Array, rows: jax.Array, histories: Histories) -> jax.A
 
 def check_processor(b: Blueprint, processor: LogitsProcessor) -> None:
     """Traces it now, since an error inside a step would end every request."""
-    number = jax.ShapeDtypeStruct((), jnp.int32)
-    history = TokenHistory(jax.ShapeDtypeStruct((b.pool.max_model_len,), jnp.int32), number, number)
+    history = TokenHistory._make(
+        jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(b.pool.max_model_len,), (), ()]
+    )
     try:
         with b.target.tracing():
             pytree = jax.device_put(_as_pytree(processor), b.target.replicated)

@@ -48,7 +48,7 @@ class Lifeline:
         self._listener.join()
 
     def _listen(self) -> None:
-        failures = []
+        failures: list[tuple[str, str]] = []
         while not failures:
             if self._is_leaving.wait(_POLL_SECONDS):
                 return

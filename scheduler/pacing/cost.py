@@ -35,11 +35,11 @@ class Work(NamedTuple):
     @classmethod
     def of(cls, plan: StepPlan, config: SchedulerConfig | None) -> Self:
         decodes, chunks = plan.scheduled.decodes, [(i.start, i.num_tokens) for i in plan.scheduled.chunks]
-        work = cls.count(config, len(decodes.slots), decodes.num_context_tokens, chunks)
+        work = cls.of_sizes(config, len(decodes.slots), decodes.num_context_tokens, chunks)
         return work._replace(num_copies=len(plan.page_saves) + len(plan.page_loads))
 
     @classmethod
-    def count(
+    def of_sizes(
         cls, config: SchedulerConfig | None, num_decodes: int, context: int, chunks: Sequence[tuple[int, int]]
     ) -> Self:
         """Decodes with `context` tokens among them, beside chunks that are each a start and a length.

@@ -42,4 +42,4 @@ def _work(rank: Rank, limit: int, decoding_tier: Any) -> Work:
     ]
     if num_left := limit - len(rank.decodes) - sum([length for _, length in chunks]):
         chunks.append((0, num_left))
-    return Work.count(rank.config, len(rank.decodes), rank.decodes.num_tokens, chunks)
+    return Work.of_sizes(rank.config, len(rank.decodes), rank.decodes.num_tokens, chunks)

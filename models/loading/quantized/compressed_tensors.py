@@ -24,7 +24,8 @@ def read_format(settings: Settings) -> Format:
         raise settings.invalid("moe_sparsity_config", "null: nothing else is supported")
     if "config_groups" not in settings.values and settings.get("quantization_config"):  # its earliest form
         settings = settings.inner("quantization_config")
-    groups, schemes = settings.inner("config_groups"), {}
+    groups = settings.inner("config_groups")
+    schemes: dict[str, Scheme] = {}
     for group in map(groups.inner, groups.values):
         if group.get("weights"):  # the others are about attention's inputs
             layout = group if group.get("format") else settings
@@ -80,7 +81,7 @@ def _scheme(group: Settings) -> Scheme:
     )
     if not inputs.values:
         return scheme
-    if kind == "int4" or _kind(inputs) != kind:
+    if kind not in ("fp8", "int8") or _kind(inputs) != kind:
         raise group.invalid(
             "input_activations", "null, or the weights' own 8-bit type: W4A8 is not supported"
         )

@@ -24,11 +24,11 @@ MODELOPT_FILE = "hf_quant_config.json"
 def find_format(config: dict[str, Any], folder: Path | None = None) -> Format | None:
     """None for floats. Refuses any scheme that is not read. Side files in `folder` complete the config."""
     settings = _in_config(config)
-    for name, method in side_files(config).items():
+    for name, implied in side_files(config).items():
         if folder and (folder / name).exists():
             side = Settings(read_json(folder / name), name)
             place = f"{settings.place} or {name}" if settings else name
-            settings = Settings({"quant_method": method, **side.values, **(settings or side).values}, place)
+            settings = Settings({"quant_method": implied, **side.values, **(settings or side).values}, place)
             break
     if settings is None:
         return None

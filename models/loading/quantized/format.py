@@ -53,7 +53,8 @@ class Scheme:
 
     def form(self, shape: tuple[int, ...], dtype: DTypeLike) -> QuantizedWeight:
         """The shapes that a file would give."""
-        array, per_byte = jax.ShapeDtypeStruct, 2 if self.kind in ("int4", "fp4") else 1
+        array: Any = jax.ShapeDtypeStruct
+        per_byte = 2 if self.kind in ("int4", "fp4") else 1
         return self.weight(
             shape,
             values=array((*shape[:-1], shape[-1] // per_byte), STORED_AS[self.kind]),

@@ -52,7 +52,7 @@ def padding_last(
     kernel: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, places: Places
 ) -> jax.Array:
     """Runs `kernel(q, k, v, sequences)` with each row's padding moved to its end, where it needs no mask."""
-    take = jax.vmap(lambda row, order: row.at[order].get(unique_indices=True))
+    take: Callable[..., jax.Array] = jax.vmap(lambda row, order: row.at[order].get(unique_indices=True))
     order = jnp.argsort(places.sequences < 0, axis=1, stable=True)
     out = kernel(*(take(x, order) for x in (q, k, v, places.sequences)))
     return jnp.asarray(take(out, jnp.argsort(order, axis=1)))

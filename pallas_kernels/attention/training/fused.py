@@ -3,6 +3,8 @@
 Both take Q [batch, length, heads, head_dim] with each row's padding at its end.
 """
 
+from typing import Any, Literal
+
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
@@ -28,7 +30,11 @@ def cudnn_serves(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring) -> 
 
 
 def cudnn(
-    q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, implementation: str = "cudnn"
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scoring: Scoring,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
     window = None if scoring.window is None or scoring.window >= q.shape[1] else (scoring.window - 1, 0)
     return jax.nn.dot_product_attention(
@@ -38,7 +44,7 @@ def cudnn(
         scale=scoring.scale,
         is_causal=True,
         local_window_size=window,
-        implementation=implementation,  # type: ignore[arg-type]
+        implementation=implementation,
     )
 
 
@@ -77,9 +83,10 @@ def splash_attention(
         )
         qkv = (jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2) for x in (q, k, v))
         ids = jnp.pad(sequences, ((0, 0), (0, padding)), constant_values=-1)
-        out = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, splash.SegmentIds(ids, ids), sinks=sinks))(
-            *qkv, ids
+        each_row: Any = jax.vmap(
+            lambda q, k, v, ids: kernel(q, k, v, splash.SegmentIds(ids, ids), sinks=sinks)
         )
+        out = each_row(*qkv, ids)
         return jnp.swapaxes(out, 1, 2)[:, :length]
 
     inputs = (q.astype(jnp.float32) * scoring.scale).astype(q.dtype), k, v, sequences, sinks

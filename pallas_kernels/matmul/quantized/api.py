@@ -46,7 +46,7 @@ def quantized_matmul(
 
         multiply = tpu.multiply if platform == "tpu" else choice.multiply
         if (product := multiply(x, weight, group_sizes, dtype, interpret)) is not None:
-            return product
+            return jnp.asarray(product)
     if group_sizes is None:
         return reference.multiply(x, weight, dtype)
     return reference.multiply_grouped(x, weight, group_sizes, differentiable=platform is None).astype(dtype)

@@ -136,9 +136,11 @@ def unpack(values: jax.Array, kind: Kind) -> jax.Array:
     """The numbers [..., in] that stored values stand for: int8 for int4, and float32 for fp4."""
     if kind not in ("int4", "fp4"):
         return jnp.asarray(values)
-    nibbles = (jnp.asarray(values)[..., None] >> np.uint8([0, 4]) & 15).reshape(*values.shape[:-1], -1)
+    nibbles = (jnp.asarray(values)[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(
+        *values.shape[:-1], -1
+    )
     if kind == "int4":
-        return (nibbles ^ 8).astype(jnp.int8) - 8
+        return jnp.asarray(nibbles ^ 8, jnp.int8) - 8
     # Twice the magnitudes are 0, 1, 2, 3, 4, 6, 8, 12. Arithmetic fuses where a look-up would not.
     exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
     doubled = jnp.where(exponent == 0, mantissa, (2 + mantissa) << exponent >> 1).astype(jnp.float32)

@@ -72,7 +72,8 @@ def read_engine_trace(path: str) -> TracedEngine:
 
 def _fit(records: list[dict[str, Any]]) -> TracedEngine:
     engine = [record["args"] for record in records if record.get("name") == "engine"][0]  # noqa: RUF015
-    config = SchedulerConfig(**{name: engine[name] for name in SIZES} | {"windows": tuple(engine["windows"])})
+    sizes: dict[str, Any] = {name: engine[name] for name in SIZES} | {"windows": tuple(engine["windows"])}
+    config = SchedulerConfig(**sizes)
     num_ranks = check_int("num_ranks", engine["num_ranks"], 1, 2**16)
     shape = StepCost(buckets=tuple(BucketCost(*bucket) for bucket in engine["buckets"]))
 

@@ -176,11 +176,15 @@ def multiply(
         },
     )
     # Term by term, since XLA fuses that into whatever reads it, and a reduction not always.
-    return functools.reduce(jnp.add, out).astype(dtype)
+    return jnp.asarray(functools.reduce(jnp.add, out), dtype)
 
 
 def _read_group(
-    ref: Ref, group_shape: tuple[int, int], expert: jax.Array | int, output: jax.Array, column: jax.Array
+    ref: Ref,
+    group_shape: tuple[int, int],
+    expert: jax.Array | int,
+    output: jax.Array,
+    column: jax.Array | int,
 ) -> jax.Array:
     """A value for each of 64 outputs, or one for all. A column past the end gets the last group's."""
     group = lax.min(lax.div(column, group_shape[1]), ref.shape[2] - 1)
