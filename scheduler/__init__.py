@@ -11,6 +11,7 @@ docs/scheduling.md defines the rules S1, D1 and so on that the comments cite.
 from pagejax.scheduler.config import SchedulerConfig
 from pagejax.scheduler.pacing.cost import StepCost
 from pagejax.scheduler.plan import (
+    AdapterUse,
     Event,
     PartIds,
     RankStats,
@@ -24,6 +25,7 @@ from pagejax.scheduler.router import Router
 from pagejax.scheduler.single import Scheduler
 
 __all__ = [
+    "AdapterUse",
     "Event",
     "PartIds",
     "RankStats",

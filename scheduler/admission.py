@@ -1,4 +1,4 @@
-"""One plan's walk over the waiting queue (S3, S5, D1, D3)."""
+"""One plan's walk over the waiting queue (S3, S5, D1, D3, A3)."""
 
 from typing import Any
 
@@ -7,9 +7,14 @@ from pagejax.scheduler.placement import place
 from pagejax.scheduler.rank import Rank
 from pagejax.scheduler.waiting import WaitingQueue
 
-# A walk passes at most this many requests that wait for a prefix. Without a limit, a queue of a million
-# prompts with one system prompt would be hashed whole in its first step.
+# A walk passes at most this many requests that wait for a prefix or an adapter slot. Without a limit, a queue
+# of a million prompts with one system prompt would be hashed whole in its first step.
 MAX_PASSED = 512
+
+
+def is_shut_out(job: Job, ranks: list[Rank]) -> bool:
+    """Whether, on each of these ranks, every adapter slot belongs to a request ahead of `job` (A3)."""
+    return all(rank.adapters.is_closed_to(job) for rank in ranks)
 
 
 class Admission:
@@ -43,6 +48,8 @@ class Admission:
         ranks = self._ranks if job.pin is None else [self._ranks[job.pin]]
         if self._blocked:
             ranks = [rank for rank in ranks if self._may_pass(job, rank.index)]
+        if job.adapter is not None and ranks and is_shut_out(job, ranks):
+            return False  # it blocks nobody, since those that pass it cannot keep it from a slot (A3)
         offers = [offer for rank in ranks if (offer := rank.offer(job, self._decoding_tier))]
         if not offers:
             self._block(job)

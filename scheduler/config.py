@@ -39,6 +39,7 @@ class SchedulerConfig:
         going by the router's `step_cost`.
       max_prefill_hold_steps: Steps in a row for which new requests may be held, so that the ranks prefill
         together. 0 holds nothing.
+      max_loras: Adapter slots: how many different adapters run at once. 0 refuses requests that have one.
     """
 
     num_pages: int
@@ -57,11 +58,18 @@ class SchedulerConfig:
     tenant_weights: Mapping[str, float] | None = dataclasses.field(default=None, hash=False)
     max_inter_token_ms: float | None = None
     max_prefill_hold_steps: int = 0
+    max_loras: int = 0
 
     def __post_init__(self) -> None:
         for field in ("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens"):
             check_int(field, getattr(self, field), low=1)
-        for field in ("headroom_pages", "num_host_pages", "num_states", "max_prefill_hold_steps"):
+        for field in (
+            "headroom_pages",
+            "num_host_pages",
+            "num_states",
+            "max_prefill_hold_steps",
+            "max_loras",
+        ):
             check_int(field, getattr(self, field), low=0)
         for field in ("aging_seconds", "default_deadline_seconds"):
             check_number(field, getattr(self, field), low=0)

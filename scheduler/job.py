@@ -48,6 +48,8 @@ class Job:
     wish: int | None  # a relaxed one
     stop_token_ids: frozenset[int]
     salt: str | None
+    adapter: str | None
+    adapter_version: int = 0  # that `page_keys` are for
     skips_cache: bool
     tokens: "array[int]"  # the prompt and the committed tokens, bar those that `Decodes` has in its log
     max_len: int
@@ -84,6 +86,7 @@ class Job:
             wish=None if is_strict else request.dp_rank,
             stop_token_ids=_NO_STOPS if stops is None or len(stops) == 0 else frozenset(map(int, stops)),
             salt=request.cache_salt,
+            adapter=request.adapter,
             skips_cache=request.skip_reading_prefix_cache,
             tokens=array("i", request.prompt_token_ids),
             _num_tokens=num_prompt,
@@ -115,11 +118,19 @@ class Job:
         """How far its prefill may go in one step."""
         return next((pause for pause in self.pauses if pause > self.num_scheduled), self.num_tokens)
 
+    def use_version(self, version: int) -> None:
+        """Only while it waits: a step in flight publishes under the keys of the adapter that it ran (A4)."""
+        if version != self.adapter_version:
+            self.adapter_version, self.page_keys = version, []
+
     def keys(self, page_size: int) -> list[bytes]:
-        """The prefix-cache key of each full page. Each chains the salt and all tokens up to its end (S7)."""
+        """The prefix-cache key of each full page: a chain of salt, adapter and all tokens to its end (S7)."""
         keys, tokens = self.page_keys, self.tokens
         for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
             # The root uses another hash function, so that no salt can stand in for a run of tokens.
-            parent = keys[-1] if keys else hashlib.blake2s(ascii(self.salt).encode()).digest()
+            parent = keys[-1] if keys else hashlib.blake2s(self._root()).digest()
             keys.append(hashlib.sha256(parent + tokens[start : start + page_size].tobytes()).digest())
         return keys
+
+    def _root(self) -> bytes:
+        return ascii((self.salt, self.adapter, self.adapter_version)).encode()

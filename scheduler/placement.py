@@ -53,6 +53,7 @@ def _displaced(job: Job, offer: Offer, waiting: WaitingQueue, decoding_tier: Any
     budget = rank.budget_for(job, decoding_tier)
     num_running, num_parts = len(rank.running), rank.pool.num_available - offer.num_parts
     ahead, num_tokens = job, offer.num_tokens
+    adapters = {*rank.adapters.holders, job.adapter}
     for strict in pinned:
         if strict.slot is not None:  # admitted earlier in this plan
             continue
@@ -62,7 +63,8 @@ def _displaced(job: Job, offer: Offer, waiting: WaitingQueue, decoding_tier: Any
         num_parts -= parts_for(rank.pool.spans, strict.num_tokens)
         has_tokens = budget.num_spare > 0 and not budget.is_capped_out(strict)
         has_room = num_running < config.max_num_seqs and num_parts >= rank.headroom * num_running
-        if not (has_tokens and has_room):
+        adapters.add(strict.adapter)
+        if not (has_tokens and has_room and len(adapters - {None}) <= config.max_loras):
             return strict
         ahead, num_tokens = strict, strict.num_tokens
     return None

@@ -148,6 +148,16 @@ class StateMove(NamedTuple):
     target: int
 
 
+class AdapterUse(NamedTuple):
+    """From this step on, the request in `slot` reads `adapter` from `adapter_slot`, which nobody else
+    reads another adapter from. Both are None for the base model.
+    """
+
+    slot: int
+    adapter: str | None
+    adapter_slot: int | None
+
+
 class StepPlan(NamedTuple):
     """What one rank does in one step. Before the step, perform all ranks' saves, then all ranks' loads.
 
@@ -159,6 +169,7 @@ class StepPlan(NamedTuple):
       page_loads: `(host_slot, page)` copies from the host tier to the device.
       new_parts: Entries for the page tables beyond the first, with several `windows`. Copies then move parts.
       state_moves: The requests that change their row of recurrent state.
+      adapters: With `max_loras`, one entry for each admitted request.
     """
 
     scheduled: ScheduledItems = ScheduledItems(DecodeBatch(), {})
@@ -168,6 +179,7 @@ class StepPlan(NamedTuple):
     page_loads: tuple[tuple[int, int], ...] = ()
     new_parts: tuple[PartIds, ...] = ()
     state_moves: tuple[StateMove, ...] = ()
+    adapters: tuple[AdapterUse, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

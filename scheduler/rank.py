@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pagejax.scheduler.adapters import AdapterSlots
 from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.cache.host_tier import HostTier
 from pagejax.scheduler.cache.page_ids import PageIds
@@ -45,6 +46,7 @@ class Rank:
         self.index = index
         self.pool = PagePool(config, index, host_tier)
         self.states = StatePool(config) if config.num_states else None
+        self.adapters = AdapterSlots(config.max_loras)
         self.headroom = config.headroom_pages * len(config.windows)  # in parts
         self.running: list[Job] = []  # in order
         self.decodes = Decodes(config)
@@ -93,14 +95,18 @@ class Rank:
         """Says whether `job` can enter and whom that would evict (S3, S5). Changes nothing."""
         if self._refused and self._refused[0] is job and self._refused[1] not in self.pool.page_of:
             return None
-        running = self.running
+        if self.adapters.is_closed_to(job):
+            return None
+        job.use_version(self.adapters.versions.get(job.adapter, 0))
+        running, unseated = self.running, self.adapters.victims_for(job)
         # Only a request that returns to its own rank evicts its equals (S3, D3).
         bound = job.order if job.rank == self.index else (job.order[0], math.inf)
         first_victim = bisect.bisect(running, bound, key=by_order)
-        if first_victim == self.config.max_num_seqs:
+        num_staying = first_victim - bisect.bisect(unseated, bound, key=by_order)  # at the least
+        if num_staying == self.config.max_num_seqs:
             return None
         budget = self.budget_for(job, decoding_tier)
-        if budget.is_capped_out(job) or budget.num_spare + len(running) - first_victim < 1:
+        if budget.is_capped_out(job) or budget.num_spare + len(running) - num_staying < 1:
             return None
 
         prefix = find_prefix(job, self.pool, self.states)
@@ -109,10 +115,10 @@ class Rank:
         if running and running[-1].order < job.order:
             num_short += self.headroom * len(running)
         victims: list[Job] | None = []
-        if num_short > 0 or not self._free_slots:
+        if unseated or num_short > 0 or not self._free_slots:
             if prefix.is_awaited:
                 return None  # evicting would not let it in yet
-            victims = self._shortest_tail(first_victim, num_short, self.pool.owners(prefix.pages))
+            victims = self._victims(unseated, first_victim, num_short, self.pool.owners(prefix.pages))
         if victims is None:
             self._refused = (job, prefix.next_key)
             return None
@@ -125,6 +131,8 @@ class Rank:
     def admit(self, job: Job, offer: Offer, placement: str | None) -> None:
         if offer.victims:
             needs = [] if self._free_slots else ["a slot"]
+            if self.adapters.victims_for(job):
+                needs.append("an adapter slot")
             if offer.num_parts > self.pool.num_available:
                 needs.append(room(offer.num_parts - self.pool.num_available, self.config))
             self._evict(offer.victims, job, " and ".join(needs))
@@ -138,6 +146,7 @@ class Rank:
         self.explain(job, "admitted" if job.rank is None else "resumed", reason)
         job.rank, job.slot = self.index, self._free_slots.pop()
         job.is_new, job.is_decoding = True, False
+        self.adapters.acquire(job)
         bisect.insort(self.running, job, key=by_order)
         bisect.insort(self.prefills, job, key=by_order)
         self.num_context_tokens += job.num_tokens
@@ -150,6 +159,7 @@ class Rank:
     def finish_plan(self, decoding_tier: Any, num_drafts: Mapping[str, int] | None) -> StepPlan:
         """Hands out the tokens, now that it is settled who runs (S4)."""
         budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
+        uses = [self.adapters.use_of(job) for job in self.prefills if job.is_new and self.config.max_loras]
         chunks = {job: self._next_chunk(job, budget) for job in self.prefills}
         if num_drafts:
             self._add_drafts(chunks, num_drafts)
@@ -166,7 +176,7 @@ class Rank:
         events = tuple(event for job, event in self._events if not job.ended)
         self.prefills = [job for job in self.prefills if not job.is_decoding]
         self.victims, self._events = [], []
-        return StepPlan(items, preempted, events)
+        return StepPlan(items, preempted, events, adapters=tuple(uses))
 
     def attach_caches(self, plan: StepPlan) -> StepPlan:
         """Completes a plan with what `windows` and `num_states` add to it."""
@@ -191,6 +201,13 @@ class Rank:
         for job in self.running[::-1]:
             self._preempt(job, "every request restarts, because the KV cache was invalidated")
 
+    def replace_adapter(self, name: str, keep_kv: bool) -> None:
+        self.adapters.versions[name] = self.adapters.versions.get(name, 0) + 1
+        self._retire()
+        for job in () if keep_kv else self.adapters.holders.get(name, [])[::-1]:
+            self._preempt(job, "it restarts, because its adapter was replaced")
+        self._refused = None
+
     def clear_cache(self) -> None:
         self.pool.clear_cache()
         if self.states:
@@ -209,6 +226,7 @@ class Rank:
         self.decodes.discard(job)
         self._free_slots.append(job.slot)
         job.slot = None
+        self.adapters.release(job)
         self.pool.release(job)
         if self.states:
             self.states.release(job)
@@ -238,6 +256,18 @@ class Rank:
         else:
             enough = "one" if num_parts == 1 else "as many"
             self._preempt(job, f"gave way: it needed {need}, and no later request could free {enough}")
+
+    def _victims(
+        self, unseated: list[Job], first: int, num_parts: int, kept: Mapping[Job, int]
+    ) -> list[Job] | None:
+        """Those that lose their adapter's slot (A2), and the shortest tail that frees what else is needed."""
+        # Only requests of one adapter share pages, so all of theirs become free.
+        freed = {job: job.num_owned_parts for job in unseated}
+        num_parts -= sum(freed.values())
+        if unseated and num_parts <= 0:
+            return unseated
+        tail = self._shortest_tail(first, num_parts, {**kept, **freed})
+        return tail and sorted({*tail, *unseated}, key=by_order)
 
     def _shortest_tail(self, first: int, num_parts: int, kept: Mapping[Job, int]) -> list[Job] | None:
         """The shortest tail of `running[first:]` that frees a slot and `num_parts`, `kept` ones aside."""

@@ -24,6 +24,7 @@ class Request:
       dp_relax: False makes `dp_rank` strict. True or None leaves it a wish.
       skip_reading_prefix_cache: Compute every prompt token, as prompt logprobs need.
       tenant: Whose share it uses, under the `fair` policy. Requests without one are one tenant together.
+      adapter: The name of its LoRA adapter. Only requests with equal adapters share pages.
     """
 
     request_id: str
@@ -39,6 +40,7 @@ class Request:
     dp_relax: bool | None = True
     skip_reading_prefix_cache: bool = False
     tenant: str | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.request_id, str):
@@ -54,7 +56,7 @@ class Request:
             check_token_ids("stop_token_ids", self.stop_token_ids)
         if self.deadline is not None:
             check_number("deadline", self.deadline)
-        for field in ("cache_salt", "tenant"):
+        for field in ("cache_salt", "tenant", "adapter"):
             if not isinstance(getattr(self, field), str | None):
                 refuse(field, "a string", getattr(self, field))
         if self.dp_rank is not None:

@@ -58,6 +58,7 @@ class Router:
         self._pace = Pace(self._ranks, self._waiting, self._shares)
         self._jobs: dict[str, Job] = {}
         self._stop_tokens: Counter[int] = Counter()  # of all unfinished requests
+        self._adapters: Counter[str] = Counter()  # likewise
         self._arrivals = itertools.count()
         self._in_flight: deque[_Step] = deque()
 
@@ -74,6 +75,8 @@ class Router:
             self._shares.open(job, request)
         self._jobs[job.request_id] = job
         self._stop_tokens.update(job.stop_token_ids)
+        if job.adapter is not None:
+            self._adapters[job.adapter] += 1
         self._waiting.add(job)
 
     def abort(self, request_id: str) -> None:
@@ -152,6 +155,15 @@ class Router:
             rank.preempt_all()
         self.reset_prefix_cache()
 
+    def replace_adapter(self, name: str, keep_kv: bool = False) -> None:
+        """No later admission finds its cached pages. Its running requests restart, unless `keep_kv` (A4)."""
+        for rank in self._ranks:
+            rank.replace_adapter(name, keep_kv)
+
+    def adapters_in_use(self) -> set[str]:
+        """Those of the unfinished requests."""
+        return set(self._adapters)
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._jobs)
 
@@ -209,6 +221,10 @@ class Router:
             self._stop_tokens[token] -= 1
             if not self._stop_tokens[token]:
                 del self._stop_tokens[token]
+        if job.adapter is not None:
+            self._adapters[job.adapter] -= 1
+            if not self._adapters[job.adapter]:
+                del self._adapters[job.adapter]
         if job.slot is None:
             self._waiting.discard(job)
         if job.rank is not None:
@@ -222,6 +238,8 @@ class Router:
             raise ValueError(
                 f"dp_rank is {request.dp_rank}, but it must be below the number of ranks, {self.num_ranks}"
             )
+        if request.adapter is not None and not config.max_loras:
+            raise ValueError(f"adapter is {request.adapter!r:.200}, but max_loras is 0, so it has no slot")
         num_tokens = num_prompt + max(request.max_tokens, 1) - 1
         if num_tokens > self.max_sequence_len:
             raise ValueError(

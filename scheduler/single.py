@@ -56,6 +56,9 @@ class Scheduler:
     def preempt_all(self) -> None:
         self._router.preempt_all()
 
+    def replace_adapter(self, name: str, keep_kv: bool = False) -> None:
+        self._router.replace_adapter(name, keep_kv)
+
     def has_unfinished_requests(self) -> bool:
         return self._router.has_unfinished_requests()
 

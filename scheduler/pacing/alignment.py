@@ -3,7 +3,8 @@
 import itertools
 from typing import Any
 
-from pagejax.scheduler.job import by_order
+from pagejax.scheduler.admission import MAX_PASSED, is_shut_out
+from pagejax.scheduler.job import Job, by_order
 from pagejax.scheduler.rank import Rank
 from pagejax.scheduler.waiting import WaitingQueue
 
@@ -25,8 +26,8 @@ class Alignment:
 
     def _hold(self, decoding_tier: Any) -> bool:
         ranks = self._ranks
-        flexible = self._waiting.lane(None)[: len(ranks)]
-        pinned = [self._waiting.lane(rank.index)[:1] for rank in ranks]
+        flexible = self._heads(None, ranks)
+        pinned = [self._heads(rank.index, [rank]) for rank in ranks]
         starts = []  # on the ranks that have no prefill, but could begin one
         for rank, own in zip(ranks, pinned, strict=True):
             job = min(flexible[:1] + own, key=by_order, default=None)
@@ -43,6 +44,11 @@ class Alignment:
         reason = f"only {num_ready} of {len(ranks)} ranks could prefill"
         rank.explain(job, "held", f"{reason}; step {self._num_steps + 1} of at most {self._max_steps}")
         return True
+
+    def _heads(self, pin: int | None, ranks: list[Rank]) -> list[Job]:
+        """As many from the front of a lane as it has ranks, bar those that admission would pass (A3)."""
+        front = itertools.islice(self._waiting.lane(pin), MAX_PASSED)
+        return list(itertools.islice((job for job in front if not is_shut_out(job, ranks)), len(ranks)))
 
 
 def _last_tier(rank: Rank) -> Any:

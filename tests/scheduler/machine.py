@@ -5,7 +5,13 @@ import sys
 
 import hypothesis
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from pagejax.scheduler import StepCost
 from pagejax.scheduler.pacing.cost import BucketCost
@@ -52,7 +58,14 @@ COSTS = [
 FAIR = [{"policy": "fair"}, {"policy": "fair", "tenant_weights": {"a": 4, "b": 0.5}}]
 PROMISES = [{"max_inter_token_ms": ms, "step_cost": cost} for ms in (3, 8, 12) for cost in COSTS]
 HOLDS = [{"max_prefill_hold_steps": steps} for steps in (1, 3)]
+ADAPTERS = [{"max_loras": count} for count in (1, 2)]
+ROOMY = {"max_num_seqs": 5, "num_pages": 40}  # so that adapter slots are what runs out
 SERVICES = {
+    "adapters": [
+        slots | other
+        for slots in ADAPTERS
+        for other in ({}, {}, ROOMY, ROOMY | {"num_ranks": 1}, FAIR[0], PROMISES[4], HOLDS[0])
+    ],
     "fair": FAIR,
     "promise": PROMISES,
     "aligned": HOLDS,
@@ -108,6 +121,7 @@ class Driver:
             priority=0 if config.policy == "fcfs" else priority,
             arrival_time=now,
             deadline=deadline and now + deadline,
+            adapter=(None, "x", "y", "x", "z")[(max_tokens + stem_length) % 5] if config.max_loras else None,
             tenant=(None, "a", "b")[(stem + len(tail)) % 3] if config.policy == "fair" else None,
             dp_rank=dp_rank and dp_rank % world.router.num_ranks,
             **options,
@@ -142,7 +156,9 @@ class Driver:
 
 REQUEST = one_of_each(REQUESTS)
 KINDS = [ORDINARY] * 9 + CACHES["windows"] + CACHES["states"]
-WORLD = one_of_each(WORLDS | {"kind": KINDS, "service": [None] * 12 + FAIR + HOLDS + SERVICES["all"][::11]})
+WORLD = one_of_each(
+    WORLDS | {"kind": KINDS, "service": [None] * 12 + FAIR + HOLDS + ADAPTERS + SERVICES["all"][::11]}
+)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -185,6 +201,11 @@ class SchedulerMachine(RuleBasedStateMachine):
     def invalidate(self, action):
         action(self.driver.world)
 
+    @precondition(lambda self: self.driver.world.config.max_loras)
+    @rule(name=st.sampled_from("xy"), keep_kv=st.booleans())
+    def replace_adapter(self, name, keep_kv):
+        self.driver.world.replace_adapter(name, keep_kv)
+
     def teardown(self):
         if self.driver and not sys.exception():
             self.driver.drain(overlap=True)
@@ -226,6 +247,8 @@ def random_walk(seed, caches=None, service=None):
         world.reset_prefix_cache: 1,
         world.swap_weights: 1,
     }
+    if world.config.max_loras:
+        moves[lambda: world.replace_adapter(rng.choice("xxy"), keep_kv=rng.random() < 0.5)] = 4
     for move in rng.choices(list(moves), list(moves.values()), k=80):
         move()
     driver.drain(overlap=rng.random() < 0.5)

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from tests.scheduler import adapters
 from tests.scheduler.holdings import held_in, kept, pauses_in, places_needed, window_position
 from tests.scheduler.pacing.rules import check_alignment, check_limits, has_event, sure_limit
 
@@ -158,19 +159,22 @@ class Step:
         rows, victims = self.rows[rank], self.victims[rank]
         orders = [row.entry.order for row in rows]
         assert orders == sorted(orders), "S1: the plan is out of order"
-        if not victims:
+        unseated = [entry for entry in victims if adapters.is_unseated(self.config, entry, rows, victims)]
+        if len(unseated) == len(victims):
             return
-        first = min(victims, key=lambda entry: entry.order)
+        first = min(set(victims) - set(unseated), key=lambda entry: entry.order)
+        # One that lost its adapter's slot (A2) may have had its room until after the eviction of `first`.
+        holders = [first, *(entry for entry in unseated if entry.order < first.order)]
         ahead = [row for row in rows if row.entry.order < first.order]
-        pinned_pages = pages_of(ahead) | self._kept(first)
-        is_hopeless = not self._all_fit([row for row in ahead if not row.admitted], [first])
+        pinned_pages = pages_of(ahead).union(*map(self._kept, holders))
+        is_hopeless = not self._all_fit([row for row in ahead if not row.admitted], holders)
         for row in rows[len(ahead) :]:
             frees_nothing = row.admitted or self._kept(row.entry) <= pinned_pages
             assert frees_nothing or is_hopeless, "S2: a request was evicted while a later one kept its pages"
         # Admissions after the last one that may evict it cannot be the reason.
         causes = [i for i, row in enumerate(ahead) if row.admitted and may_evict(row.entry, first, rank)]
         ahead = [row for i, row in enumerate(ahead) if not row.admitted or i <= max(causes, default=-1)]
-        assert not self._all_fit(ahead, [first]), "S2: an eviction that nobody needed"
+        assert not self._all_fit(ahead, holders), "S2: an eviction that nobody needed"
 
     def check_chunks(self, rank):
         rows = self.rows[rank]
@@ -197,7 +201,8 @@ class Step:
                 continue
             entry, ahead = row.entry, rows[:index]
             for other in self._waiting_for(rank):
-                assert other.order > entry.order or self._may_await(other), "S5: it passed a waiting request"
+                is_passable = self._may_await(other) or adapters.is_closed(self.config, other, rows)
+                assert other.order > entry.order or is_passable, "S5: it passed a waiting request"
             for other in () if self.is_limited[rank] else ahead:  # the limit may fall after an admission
                 assert other.is_content or self._is_capped(other.entry, ahead), "S5: no tokens were left"
             running = [row.entry for row in rows if not row.admitted] + self.victims[rank]
@@ -208,9 +213,10 @@ class Step:
 
     def check_first_waiting(self, rank):
         """S3 and D3: whoever heads the queue for this rank could not have started here."""
-        entry = next(iter(self._waiting_for(rank)), None)
-        if entry and entry not in self.preempted:
-            tail = [row for row in self.rows[rank] if may_evict(entry, row.entry, rank)]
+        entry, rows = self._head(rank), self.rows[rank]
+        if entry and entry not in self.preempted and not adapters.is_closed(self.config, entry, rows):
+            tail = [row for row in rows if may_evict(entry, row.entry, rank)]
+            tail += adapters.in_the_way(self.config, entry, rows)
             assert not self.surely_enters(entry, rank, tail), "S3: a request that could start still waits"
 
     def check_placement(self, rank):
@@ -218,7 +224,7 @@ class Step:
         admitted = [row for row in self.rows[rank] if row.admitted]
         pins = {e.pin for e in self.world.live.values() if e.pin is not None and not e.item}
         for row, other in itertools.product(admitted, range(len(self.rows))):
-            entry, blocker = row.entry, next(iter(self._waiting_for(other)), None)
+            entry, blocker = row.entry, self._head(other)
             if other == rank or entry.pin is not None or self.victims[other]:
                 continue
             if blocker and blocker.order < entry.order:
@@ -234,6 +240,7 @@ class Step:
                 head = next(iter(self._waiting_for(rank)), None)
                 if head and head.pin == rank and row is admitted[-1]:
                     is_full = len(self.rows[rank]) == self.config.max_num_seqs
+                    is_full |= not adapters.fits(self.config, head, [r.entry for r in self.rows[rank]])
                     assert not is_full or head in self.preempted, "D2: it took a strict request's room"
                 assert entry.request.dp_rank != other, "D2: its wish was ignored"
                 if entry.request.dp_rank != rank:
@@ -259,6 +266,14 @@ class Step:
 
     def _waiting_for(self, rank):
         return [entry for entry in self.waiting if entry.pin in (None, rank)]
+
+    def is_shut_out(self, entry):
+        """A3: it waits for an adapter slot on every rank that it may use, and so blocks nobody."""
+        ranks = self.rows if entry.pin is None else [self.rows[entry.pin]]
+        return entry not in self.preempted and all(adapters.is_closed(self.config, entry, r) for r in ranks)
+
+    def _head(self, rank):
+        return next((entry for entry in self._waiting_for(rank) if not self.is_shut_out(entry)), None)
 
     def _load(self, rank, newcomer):
         rows = [row for row in self.rows[rank] if not row.admitted or row.entry.order < newcomer.order]
@@ -291,6 +306,7 @@ class Step:
         return (
             len(staying) < config.max_num_seqs
             and num_parts <= config.num_parts
+            and adapters.fits(config, entry, [row.entry for row in staying])
             and all(row.is_complete for row in ahead)
             and sum(row.num_tokens for row in ahead) + num_later < self.limit
             and not self._is_capped(entry, ahead)
@@ -299,7 +315,7 @@ class Step:
 
     def _num_common_pages(self, entry, other):
         """How many of the pages that `entry` may read from the cache are also pages of `other`."""
-        if not self.config.enable_prefix_caching or entry.request.cache_salt != other.request.cache_salt:
+        if not self.config.enable_prefix_caching or self.world.kv_kind(entry) != self.world.kv_kind(other):
             return 0
         pairs = zip(entry.tokens[:-1], other.tokens, strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))) // self.config.page_size

@@ -4,10 +4,11 @@ It uses the public interface only, so it shares no bookkeeping with what it chec
 """
 
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 
 from pagejax.scheduler import Request, Router, ScheduledItem, SchedulerConfig
 from tests.scheduler.accounts import Accounts
+from tests.scheduler.adapters import Bank
 from tests.scheduler.device import VOCABULARY, Device, next_token, solo_output
 from tests.scheduler.holdings import held_in, pauses_in, window_position
 from tests.scheduler.pacing.rules import has_event
@@ -38,6 +39,7 @@ class Entry:
     num_committed: int = 0
     num_admitted_tokens: int = 0
     admitted_step: int = -1
+    adapter_version: int = 0  # at that admission
     num_computed: int = 0  # over all admissions
     num_preemptions: int = 0
     is_retired: bool = False  # its last step is planned
@@ -56,10 +58,12 @@ class World:
         self.accounts = Accounts(self.config) if self.config.policy == "fair" else None
         self.num_held_steps = 0  # in a row
         self.device = Device(self.config)
+        self.bank = Bank(self.config)
+        self.adapter_versions = Counter()
         self.live = {}
         self.all = {}  # the latest entry under each id
         self.in_flight = deque()
-        self.restarted = []  # by preempt_all, and not yet listed
+        self.restarted = []  # by preempt_all or replace_adapter, and not yet listed
         self.num_arrivals = self.num_planned = self.num_committed = 0
         self.cache_since = 0  # the first step whose pages may be shared
         self.finish_order = []
@@ -96,6 +100,23 @@ class World:
                 self.restarted.append(entry)
             entry.item = None
         self.check_stats()
+
+    def replace_adapter(self, name, keep_kv=False):
+        self.router.replace_adapter(name, keep_kv)
+        self.adapter_versions[name] += 1
+        for entry in self.live.values():
+            if entry.is_retired:
+                entry.item = None
+            elif entry.item and entry.request.adapter == name and not keep_kv:
+                self.restarted.append(entry)
+                entry.item = None
+        self.check_stats()
+
+    def kv_kind(self, entry):
+        """Only requests that agree in this may share a page."""
+        adapter = entry.request.adapter
+        version = entry.adapter_version if entry.item else self.adapter_versions[adapter]
+        return entry.request.cache_salt, adapter, version
 
     def schedule(self, drafts=None):
         """`drafts` maps an id to how many drafts it wants and how many of them will be right."""
@@ -175,7 +196,7 @@ class World:
         stats, live = self.router.stats(), list(self.live.values())
         for index, rank in enumerate(stats.ranks):
             running = [entry for entry in live if entry.item and entry.rank == index]
-            assert rank.num_running == len(running)
+            assert rank.num_running == len(running), "S4: who runs"
             held = {page for entry in running for page in entry.held.values()}
             assert rank.num_held_pages == -(-len(held) // len(self.config.windows)), (
                 "S6: it holds other pages"
@@ -186,6 +207,7 @@ class World:
         never_run = sorted((entry.order, entry.request.request_id) for entry in live if entry.rank is None)
         assert self.router.num_never_run == len(never_run)
         assert self.router.last_waiting() == (never_run[-1][1] if never_run else None), "S1: the last to wait"
+        assert self.router.adapters_in_use() == {entry.request.adapter for entry in live} - {None}
         assert self.router.has_unfinished_requests() == bool(live)
 
     def _as_the_engine_or_not(self, plans, sampled):
@@ -205,6 +227,7 @@ class World:
         rows, results = [], []
         for rank, plan in enumerate(plans):
             self.device.update_tables(rank, plan)
+            self.bank.update(rank, plan)
             sources = self.device.move_states(rank, plan)
             for item in plan.scheduled:
                 entry = self.live[item.request_id]
@@ -215,14 +238,17 @@ class World:
                 for index in range(item.num_samples - 1):
                     is_wrong = index >= drafts[item.request_id][1]
                     inputs.append((next_token(inputs) + is_wrong) % VOCABULARY)
-                salt, step = entry.request.cache_salt, self.num_planned
+                assert self.bank.read(rank, item) == entry.request.adapter, "A1: it reads a wrong adapter"
+                if item.admitted:
+                    entry.adapter_version = self.adapter_versions[entry.request.adapter]
+                salt, step = self.kv_kind(entry), self.num_planned
                 self.device.write(rank, item, salt, inputs, step)
                 hits = (
                     self.device.recur(rank, item, sources[item.slot], salt, inputs, step) if sources else []
                 )
                 rows.append((rank, item, entry, inputs, hits))
         for rank, item, entry, inputs, hits in rows:
-            hits += self.device.read(rank, item, entry.request.cache_salt, inputs)
+            hits += self.device.read(rank, item, self.kv_kind(entry), inputs)
             if item.admitted:
                 assert all(step < self.num_committed for step in hits), "S7: a hit on an uncommitted page"
                 assert all(step >= self.cache_since for step in hits), "S7: a hit from before a reset"

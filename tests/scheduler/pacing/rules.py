@@ -87,6 +87,7 @@ def check_alignment(step, plans):
         assert not admitted, "D7: a request started during a hold"
         assert world.num_held_steps < limit, "D7: held for too long"
         assert any(row.entry in step.decoders for row in rows), "D7: held with nobody decoding"
+        queue = [entry for entry in queue if not step.is_shut_out(entry)]
         flexible = [entry for entry in queue if entry.pin is None]
         heads = [next((entry for entry in queue if entry.pin == rank), None) for rank in ranks]
         for entry in filter(None, flexible[: len(ranks)] + heads):
