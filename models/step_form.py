@@ -70,6 +70,10 @@ class StepForm:
                 array.delete()
         return jax.tree.leaves(weights)
 
+    def parts(self, name: str) -> tuple[str, ...]:
+        """The params that this weight of the step is made of."""
+        return self._parts[name]
+
     def to_params(self, weights: StepWeights) -> Params:
         public: dict[str, Any] = {}
         with jax.set_mesh(None):

@@ -14,9 +14,10 @@ import queue
 import threading
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pagejax.errors import UnavailableError, check_int
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.outputs import RequestOutput, since
 from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
@@ -28,6 +29,8 @@ if TYPE_CHECKING:  # these import JAX, and the server answers /health before tha
     from pagejax.runtime.values.engine_args import EngineArgs
 
 _logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 
 class QueueFullError(RuntimeError):
@@ -167,6 +170,7 @@ class AsyncLLM:
         dp_relax: bool = True,
         cache_salt: str | None = None,
         tenant: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of `output_kind` up to a finished one. Cancelling or closing it aborts them."""
         request = await asyncio.to_thread(
@@ -180,6 +184,7 @@ class AsyncLLM:
             dp_relax=dp_relax,
             cache_salt=cache_salt,
             tenant=tenant,
+            lora_request=lora_request,
         )
         kind, earlier = request.params.output_kind, None
         with self.submit([request], final_only=kind is RequestOutputKind.FINAL_ONLY) as stream:
@@ -248,6 +253,22 @@ class AsyncLLM:
         """Swaps the weights between two steps, as `LLM.update_params` does."""
         await self._call(functools.partial(self.engine.update_params, params, keep_kv=keep_kv))
 
+    async def add_lora(self, lora_request: LoRARequest) -> None:
+        """Reads and checks an adapter ahead of its first request."""
+        await self._call(self.engine.add_lora, lora_request)
+
+    async def update_lora(
+        self, lora: LoRARequest | str, adapter: Any, *, keep_kv: bool = False
+    ) -> LoRARequest:
+        """Adds or replaces an adapter between two steps, as `LLM.update_lora` does."""
+        return await self._call(functools.partial(self.engine.update_lora, lora, adapter, keep_kv=keep_kv))
+
+    async def remove_lora(self, lora_int_id: int) -> bool:
+        return await self._call(self.engine.remove_lora, lora_int_id)
+
+    async def list_loras(self) -> set[int]:
+        return self.engine.list_loras()
+
     async def sleep(self, level: int = 1) -> None:
         """Frees the KV cache, and at level 2 the weights too. Open and new requests wait for `wake_up`."""
         await self._call(self.engine.sleep, level)
@@ -284,11 +305,11 @@ class AsyncLLM:
         with contextlib.suppress(EngineStoppedError):
             self._post(functools.partial(self._abort, stream), _ignore)
 
-    async def _call(self, function: Callable[..., object], *args: object) -> None:
-        future: concurrent.futures.Future[object] = concurrent.futures.Future()
+    async def _call(self, function: Callable[..., _Result], *args: object) -> _Result:
+        future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()  # a caller that stops waiting does not take the call back
         self._post(lambda: future.set_result(function(*args)), future.set_exception)
-        await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(future)
 
     def _stop(self, reason: str) -> None:
         with self._lock:

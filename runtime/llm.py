@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from pagejax.errors import InvalidRequestError
 from pagejax.models import Params
+from pagejax.models.lora.adapters import Adapter
 from pagejax.runtime.device import processes
 from pagejax.runtime.device.setup.mesh import devices_and_sizes
 from pagejax.runtime.engine.engine import Engine
@@ -21,6 +22,7 @@ from pagejax.runtime.text.chat import Chat
 from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.engine_args import EngineArgs
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import RequestOutput
@@ -71,6 +73,7 @@ class LLM:
         dp_relax: bool | Sequence[bool | None] | None = True,
         cache_salt: str | Sequence[str | None] | None = None,
         tenant: str | Sequence[str | None] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output per prompt, in order. All prompts are checked before any runs.
 
@@ -85,6 +88,7 @@ class LLM:
             "dp_relax": dp_relax,
             "cache_salt": cache_salt,
             "tenant": tenant,
+            "lora_request": lora_request,
         }
         columns = {name: _per_prompt(name, value, len(batch)) for name, value in arguments.items()}
         requests = []
@@ -120,6 +124,7 @@ class LLM:
                     [getattr(each, "__qualname__", type(each)) for each in r.params.logits_processors or ()]
                     for r in requests
                 ],
+                "lora_request": [request.lora_request for request in requests],
                 "the placement": [
                     (r.priority, r.dp_rank, r.dp_relax, r.cache_salt, r.tenant) for r in scheduled
                 ],
@@ -191,6 +196,22 @@ class LLM:
         """
         with self._shared.turn() as engine:
             engine.update_params(params, keep_kv=keep_kv)
+
+    def update_lora(self, lora: LoRARequest | str, adapter: Adapter, *, keep_kv: bool = False) -> LoRARequest:
+        """Adds or replaces an adapter from live arrays, and returns the `lora_request` that runs it.
+
+        Args:
+          lora: Its request, or just a name.
+          adapter: A model with an adapter, or its `nnx.LoRAParam` state. The arrays are copied.
+          keep_kv: Its open requests go on from the KV that they have, instead of computing it again.
+        """
+        with self._shared.turn() as engine:
+            return engine.update_lora(lora, adapter, keep_kv=keep_kv)
+
+    def remove_lora(self, lora_int_id: int) -> bool:
+        """Forgets an adapter, and frees its id. False if there is none."""
+        with self._shared.turn() as engine:
+            return engine.remove_lora(lora_int_id)
 
     def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the weights, config and tokenizer as an Orbax folder that `LLM` opens on any mesh."""

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pagejax.models.causal_lm import CausalLM
@@ -230,6 +231,21 @@ def placed(layers: Layers, model: CausalLM) -> Layers:
         a, b = (np.asarray(factor, np.float32) for factor in factors[:2])
         on_devices[name] = factors._replace(a=jax.device_put(a, of_a), b=jax.device_put(b, of_b))
     return on_devices
+
+
+def on_host(layers: Layers) -> Layers:
+    """As float32 NumPy arrays. Every process that holds a part of them must call it."""
+
+    def gathered(name: str, array: Any) -> np.ndarray:
+        if isinstance(array, jax.Array):
+            if array.is_deleted():
+                raise ValueError(f"The adapter's factors for {name} were donated or deleted.")
+            if not array.is_fully_addressable:
+                array = multihost_utils.process_allgather(array, tiled=True)
+        return np.asarray(array, np.float32)
+
+    with jax.transfer_guard("allow"):
+        return {name: f._replace(a=gathered(name, f.a), b=gathered(name, f.b)) for name, f in layers.items()}
 
 
 def targets(names: list[str], wanted: str | Sequence[str]) -> list[str]:

@@ -6,9 +6,7 @@ import os
 import re
 from pathlib import Path
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from safetensors.numpy import save_file
 
 from pagejax.models.causal_lm import CausalLM
@@ -28,6 +26,7 @@ from pagejax.models.lora.adapters import (
     check_fit,
     layer_shapes,
     layers_of,
+    on_host,
     placed,
     with_layers,
 )
@@ -56,14 +55,14 @@ def save_lora(
     `overwrite` replaces a folder that holds only an adapter. `base_model` is the name by which
     `AutoPeftModelForCausalLM` finds the model.
     """
-    target, layers, shapes = target_folder(directory), layers_of(model), layer_shapes(model)
+    target, layers, shapes = target_folder(directory), on_host(layers_of(model)), layer_shapes(model)
     check_fit(layers, shapes)
     names, config, prefix = _naming(model)
     modules = {}
     for module in dict.fromkeys(names.stored_name(layer, config) for layer in layers):
         size_out = sum(shapes[layer][0] for layer in shapes if names.stored_name(layer, config) == module)
         parts = names.layers_in(module, size_out, config)
-        given = [(rows, _on_host(layers[layer])) for layer, rows in parts.items() if layer in layers]
+        given = [(rows, layers[layer]) for layer, rows in parts.items() if layer in layers]
         modules[prefix + module] = _joined(given, size_out)
     is_transposed = all(names.is_transposed(f"{module}.weight") for module in modules)
     settings = config_of(modules, base_model=base_model, is_transposed=is_transposed)
@@ -101,6 +100,13 @@ def read_layers(model: CausalLM, path: str | os.PathLike[str]) -> Layers:
         raise ValueError(f"{file} holds no lora_A and lora_B for this model's decoder.")
     check_fit(layers, shapes)
     return layers
+
+
+def stamp_of(path: str) -> object:
+    """Differs for another path, and once a local folder's files have changed."""
+    files = [Path(path, name).expanduser() for name in (CONFIG_FILE, WEIGHTS_FILE)]
+    stats = [file.stat() for file in files if os.path.isfile(file)]
+    return path, [(each.st_ino, each.st_size, each.st_mtime_ns) for each in stats]
 
 
 def _naming(model: CausalLM) -> tuple[TensorNames, DecoderConfig, str]:
@@ -178,14 +184,6 @@ def _joined(parts: list[tuple[np.ndarray, Factors]], size_out: int) -> Factors:
         return first._replace(b=np.sum(blocks, axis=0))
     whole = first._replace(a=np.concatenate([own.a for _, own in parts], axis=1), b=np.concatenate(blocks))
     return whole._replace(alpha=whole.alpha * (first.scale / whole.scale))
-
-
-def _on_host(factors: Factors) -> Factors:
-    def gathered(array: jax.Array) -> np.ndarray:
-        is_spread = isinstance(array, jax.Array) and not array.is_fully_addressable
-        return np.asarray(multihost_utils.process_allgather(array, True) if is_spread else array, np.float32)
-
-    return factors._replace(a=gathered(factors.a), b=gathered(factors.b))
 
 
 def _refuse_existing(target: Path, overwrite: bool) -> None:

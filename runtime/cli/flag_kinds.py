@@ -69,6 +69,9 @@ def define(flag_values: flags.FlagValues, name: str, kind: type, default: Any, h
     if kind is dict:
         flag_values[name] = JsonFlag(name, help_text)
         return
+    if kind is list:
+        flag_values[name] = WordsFlag(name, help_text, as_words)
+        return
     definers: dict[type, Any] = {
         str: flags.DEFINE_string,
         int: flags.DEFINE_integer,

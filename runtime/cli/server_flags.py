@@ -16,6 +16,7 @@ from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.text.chat_settings import CHOICES, ChatSettings
 from pagejax.runtime.values import vllm_settings
 from pagejax.runtime.values.generation_defaults import OVERRIDABLE
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.options import EngineOptions
 
 _PLAIN: dict[str, tuple[type, str]] = {  # each is the field of its name
@@ -69,6 +70,8 @@ def define_server_flags(flag_values: flags.FlagValues) -> None:
     variables = ", or else $".join(API_KEY_VARIABLES)
     text = f"One or more. They guard all but /health and /metrics. Default: ${variables}."
     flag_values["api_key"] = flag_kinds.WordsFlag("api_key", text, lambda key: [key])
+    text = 'Adapters to serve as models: name=path, or JSON such as {"name": "sql", "path": "adapters/sql"}.'
+    flag_values["lora_modules"] = flag_kinds.WordsFlag("lora_modules", text, lambda module: [module])
     for name, text in _LISTS.items():
         flag_values[name] = flag_kinds.WordsFlag(name, text, flag_kinds.as_words)
     for name, text in (
@@ -97,8 +100,10 @@ def server_options(flag_values: flags.FlagValues, engine: EngineOptions) -> Serv
     lists = {name: given[name] for name in _LISTS if name.startswith("allowed") and given[name]}
     if (unlogged := given["disable_access_log_for_endpoints"]) is not None:
         lists["unlogged_routes"] = unlogged
+    model_names = tuple(given["served_model_name"] or [engine.model])
     options = ServerOptions(
-        model_names=tuple(given["served_model_name"] or [engine.model]),
+        model_names=model_names,
+        lora_modules=_lora_modules(given["lora_modules"] or [], model_names),
         api_keys=given["api_key"] or (),
         chat=ChatSettings(
             tool_call_parser=given["tool_call_parser"],
@@ -124,6 +129,7 @@ def server_options(flag_values: flags.FlagValues, engine: EngineOptions) -> Serv
 def _check(given: dict[str, Any], engine: EngineOptions) -> None:
     needs = dict.fromkeys(["ssl_keyfile", "ssl_ca_certs"], "ssl_certfile") | {"ssl_cert_reqs": "ssl_ca_certs"}
     needs |= dict.fromkeys(["allowed_methods", "allowed_headers", "allow_credentials"], "allowed_origins")
+    needs["lora_modules"] = "enable_lora"
     for name, needed in needs.items():
         if given[name] and not given[needed]:
             raise ValueError(f"--{name} has no effect without --{needed}.")
@@ -142,6 +148,29 @@ def _check(given: dict[str, Any], engine: EngineOptions) -> None:
         raise ValueError(f"--override_generation_config takes {', '.join(OVERRIDABLE)}; not {unknown[0]}.")
     if engine.skip_tokenizer_init and (given["chat_template"] or given["default_chat_template_kwargs"]):
         raise ValueError("A chat template needs a tokenizer, and --skip_tokenizer_init is set.")
+
+
+def _lora_modules(words: list[str], model_names: tuple[str, ...]) -> list[LoRARequest]:
+    adapters: list[LoRARequest] = []
+    for word in words:
+        try:
+            is_json = word.lstrip().startswith("{")
+            fields = (
+                json.loads(word) if is_json else dict(zip(("name", "path"), word.split("=", 1), strict=True))
+            )
+            name, path, parent = fields.pop("name"), fields.pop("path"), fields.pop("base_model_name", None)
+            if fields or not (name and path) or not isinstance(parent, str | None):
+                raise ValueError
+            adapter = LoRARequest(name, len(adapters) + 1, path, parent)
+        except (ValueError, KeyError):
+            raise ValueError(
+                "--lora_modules takes name=path, or JSON with name, path and perhaps base_model_name, with "
+                f"spaces between them; got {word!r:.200}."
+            ) from None
+        if name in (*model_names, *(each.lora_name for each in adapters)):
+            raise ValueError(f"--lora_modules: two models have the name {name!r:.200}.")
+        adapters.append(adapter)
+    return adapters
 
 
 def _generation_config(name: str) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
 from pagejax.models.step_form import StepWeights
-from pagejax.runtime.device import history, host_tier, sampler
+from pagejax.runtime.device import adapter_bank, history, host_tier, sampler
 from pagejax.runtime.device.forward import StepOutputs, StepState, forward, logits_at, per_rank, write_table
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, SCORE_ROWS, Bucket, StepInputs
@@ -95,7 +95,7 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
 
     def step(params: StepWeights, state: StepState, buffer: jax.Array) -> tuple[StepState, StepOutputs]:
         return forward(
-            b.step_form.module(params),
+            adapter_bank.step_module(b, params, buffer, bucket),
             state,
             buffer,
             plan=b.cache,
@@ -112,7 +112,7 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
         compiler_options=target.compiler_options,
     )
     buffer = target.on_each_rank((sum(StepInputs.sizes(bucket)),))
-    return jitted.lower(b.step_form.abstract, b.abstract_state, buffer)
+    return jitted.lower(b.step_form.abstract + adapter_bank.abstract_arrays(b), b.abstract_state, buffer)
 
 
 def _record(b: Blueprint, num_rows: int) -> jax.stages.Lowered:
@@ -203,6 +203,8 @@ def _load_slot(b: Blueprint, abstract_tables: Any) -> jax.stages.Lowered:
 _LOWERINGS: dict[str, Callable[[Blueprint, Any], jax.stages.Lowered]] = {
     "allocate": lambda b, _: _allocate((b.abstract_state, b.abstract_tables)),
     "allocate_histories": lambda b, _: _allocate(history.abstract_histories(b)),
+    "allocate_adapters": lambda _, abstract: _allocate(abstract),
+    "write_adapter": adapter_bank.lower_write,
     "forward": _forward,
     "record": _record,
     "ban_words": _ban_words,

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from pagejax.models.step_form import StepWeights
+from pagejax.runtime.device.adapter_bank import AdapterBank, AdapterChanges
 from pagejax.runtime.device.forward import StepOutputs, StepState
 from pagejax.runtime.device.history import Histories, process
 from pagejax.runtime.device.host_tier import HostTier
@@ -54,6 +55,7 @@ class PackedStep:
     has_wide_prompts: bool = False  # like Needs.WIDE, for `prompt_targets`
     history_loads: Sequence[tuple[int, int, Sequence[np.ndarray]]] = ()  # like `slot_loads`
     processors: Sequence[tuple[LogitsProcessor, list[list[int]]]] = ()  # in order, with each rank's rows
+    adapters: AdapterChanges | None = None
 
 
 class StepResult(NamedTuple):
@@ -75,6 +77,7 @@ class Runner:
         self._state: StepState
         self._tables: TokenTables
         self._histories: Histories | None = None
+        self._bank: AdapterBank | None = None
         self.is_allocated = False
 
     def warm_up(self, show_progress: bool) -> None:
@@ -82,6 +85,7 @@ class Runner:
 
     def allocate(self) -> None:
         self._state, self._tables = self.programs["allocate", None]()
+        self._bank = AdapterBank(self._blueprint, self.programs.__getitem__) if self._blueprint.bank else None
         self.is_allocated = True
 
     def release(self) -> None:
@@ -90,14 +94,15 @@ class Runner:
             self.is_allocated = False
             for array in jax.tree.leaves((self._state, self._tables, self._histories)):
                 array.delete()
-            self._histories = None
+            self._histories = self._bank = None
             self._all_allowed.clear()
 
     def recover(self) -> None:
         """Allocates anew if a call that took the donated state failed or was interrupted."""
         try:
             if self.is_allocated:
-                jax.block_until_ready((self._state, self._tables, self._histories))
+                adapters = self._bank and self._bank.arrays
+                jax.block_until_ready((self._state, self._tables, self._histories, adapters))
         except RuntimeError:
             self.release()
             self.allocate()
@@ -109,7 +114,8 @@ class Runner:
     def launch(self, weights: StepWeights, step: PackedStep) -> StepResult:
         self._prepare(step)
         forward = self.programs["forward", step.bucket]
-        self._state, outputs = forward(weights, self._state, self._put(step.buffer))
+        arrays = weights + self._bank.arrays if self._bank else weights
+        self._state, outputs = forward(arrays, self._state, self._put(step.buffer))
         tokens, scores = self._sample(step, outputs) if step.needs else (outputs.tokens, [])
         score_prompt = "score_prompt_wide" if step.has_wide_prompts else "score_prompt"
         prompt_scores = [
@@ -131,6 +137,8 @@ class Runner:
         for chunk in in_chunks(step.table_writes, TABLE_WRITES):
             page_table = self.programs["write_table", None](self._state.page_table, *map(self._put, chunk))
             self._state = self._state._replace(page_table=page_table)
+        if self._bank and step.adapters:
+            self._bank.apply(step.adapters)
         for rank, slot, rows in step.slot_loads:
             self._tables = self._load("load_slot", self._tables, rank, slot, rows)
         for rank, slot, history in step.history_loads:

@@ -4,10 +4,11 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pagejax.errors import InvalidRequestError, UnavailableError, check_bool
 from pagejax.models import Params, save_checkpoint
+from pagejax.models.lora.adapters import Adapter
 from pagejax.runtime.device import history, processes
 from pagejax.runtime.device.runner import Runner
 from pagejax.runtime.device.setup.blueprint import Blueprint, draw_up
@@ -22,6 +23,7 @@ from pagejax.runtime.text.intake import Prompt
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.facts import EngineFacts
 from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import EngineStats, FinishReason, RequestOutput
@@ -30,17 +32,18 @@ from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingPa
 _logger = logging.getLogger(__name__)
 
 _Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def _clean_if_interrupted(
-    method: Callable[Concatenate["Engine", _Arguments], None],
-) -> Callable[Concatenate["Engine", _Arguments], None]:
+    method: Callable[Concatenate["Engine", _Arguments], _Result],
+) -> Callable[Concatenate["Engine", _Arguments], _Result]:
     """Half a change could leave pages of old weights in the cache, or a request that never ends."""
 
     @functools.wraps(method)
-    def guarded(engine: "Engine", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+    def guarded(engine: "Engine", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         try:
-            method(engine, *args, **kwargs)
+            return method(engine, *args, **kwargs)
         except (KeyboardInterrupt, SystemExit):
             engine.reset()
             raise
@@ -133,14 +136,16 @@ class Engine:
     def prepare_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any
     ) -> PreparedRequest:
-        """Checks and tokenises a request, or raises InvalidRequestError. It changes nothing."""
+        """Checks and tokenises a request and reads its adapter, or raises InvalidRequestError."""
         request = self.front.intake.prepare(request_id, prompt, params, **placement)
         for processor in request.params.logits_processors or ():
             self._check_processor(processor)
+        if request.lora_request:
+            self._loop.adapters.read(request.lora_request)
         return request
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
-        """Queues a request. The keywords are priority, deadline, dp_rank, dp_relax, cache_salt, tenant."""
+        """Queues a request. The keywords are those of `LLM.generate`, with one value each."""
         request = self.prepare_request(request_id, prompt, params, **placement)
         if request.params.output_kind is not RequestOutputKind.CUMULATIVE:
             raise InvalidRequestError("output_kind is for AsyncLLM: step() is cumulative.", "output_kind")
@@ -243,6 +248,26 @@ class Engine:
             self._loop.preempt_all()
             self._pass_updates()
 
+    @_clean_if_interrupted
+    def add_lora(self, request: LoRARequest) -> None:
+        """Reads and checks an adapter ahead of its first request."""
+        self._check_open()
+        self._loop.adapters.add(request)
+
+    @_clean_if_interrupted
+    def update_lora(self, lora: LoRARequest | str, adapter: Adapter, *, keep_kv: bool = False) -> LoRARequest:
+        """Adds or replaces an adapter from live arrays, as `LLM.update_lora` describes."""
+        self._check_open()
+        return self._loop.adapters.update(lora, adapter, check_bool("keep_kv", keep_kv))
+
+    @_clean_if_interrupted
+    def remove_lora(self, lora_int_id: int) -> bool:
+        """False if there is no such adapter. One that an open request uses is refused."""
+        return self._loop.adapters.remove(lora_int_id)
+
+    def list_loras(self) -> set[int]:
+        return self._loop.adapters.ids()
+
     def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
         save_checkpoint(self._source, self.params, directory, overwrite, tokenizer=self.options.tokenizer)
 
@@ -253,6 +278,7 @@ class Engine:
             raise ValueError(f"level is 1 (free the KV cache) or 2 (the weights too), got {level!r}.")
         self._loop.preempt_all()
         self._pass_updates()
+        self._loop.adapters.forget_slots()
         self.runner.release()
         if level == 2:
             self.weights.release()

@@ -13,6 +13,7 @@ from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.runner import Needs, Runner, StepResult
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.weights import Weights
+from pagejax.runtime.engine.adapters import Adapters
 from pagejax.runtime.engine.ledger import Ledger, Outcome
 from pagejax.runtime.engine.packing import Drafts, Packer, processor_rows
 from pagejax.runtime.engine.rows import Rows
@@ -55,6 +56,7 @@ class StepLoop:
         self._blueprint, self._weights, self._runner, self._trace = blueprint, weights, runner, trace
         self._packer = Packer(blueprint)
         self._ledger = Ledger(blueprint, grammars)
+        self.adapters = Adapters(blueprint, lambda: self.router)
         self._in_flight: _Flight | None = None
         self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
         buckets = [BucketCost(bucket.num_tokens, bucket.decode_only) for bucket in blueprint.batch.buckets]
@@ -74,6 +76,8 @@ class StepLoop:
         return bool(self._ledger.samples)
 
     def submit(self, request: PreparedRequest) -> None:
+        if request.lora_request:
+            self.adapters.open(request.lora_request)
         self._ledger.open(request, self.router.tokens_of)
         for sample in request.samples:
             self.router.add(sample)
@@ -120,6 +124,7 @@ class StepLoop:
         self._ledger.clear()
         self.router = Router(self.router.config, self._blueprint.target.num_ranks)
         self._in_flight, self._drafts = None, {}
+        self.adapters.forget_slots()
         self._runner.recover()
 
     def close(self) -> None:
@@ -132,7 +137,8 @@ class StepLoop:
         return EngineStats(num_waiting=load.num_waiting, ranks=load.ranks, **totals)
 
     def _launch(self, weights: StepWeights, drafts: Drafts) -> _Flight:
-        start, version = (time.monotonic(), self._runner.programs.compile_seconds), self._weights.version
+        start = time.monotonic(), self._runner.programs.compile_seconds
+        version = self._weights.version + self.adapters.num_replacements
         if self._pacer:
             self.router.step_cost = self._pacer.cost
         plans = self.router.schedule({name: len(tokens) for name, tokens in drafts.items()})
@@ -140,6 +146,8 @@ class StepLoop:
         if not any(plan.scheduled for plan in plans):
             return _Flight(plans, None, drafts, False, version, *start)
         step, rows = self._packer.pack(plans, self._ledger.samples, drafts)
+        if self._blueprint.bank:
+            step.adapters = self.adapters.changes(plans)
         if uses_grammar := bool(step.needs & Needs.GRAMMAR):
             step.allowed = self._allowed_tokens(rows)
         if step.needs & Needs.SCORE:
@@ -213,6 +221,7 @@ def make_router(blueprint: Blueprint) -> Router:
         num_host_pages=blueprint.pool.num_host_pages,
         windows=blueprint.cache.pages.windows,
         num_states=blueprint.num_states,
+        max_loras=options.max_loras if options.enable_lora else 0,
         **{name: getattr(options, name) for name in optional if getattr(options, name) is not None},
     )
     return Router(config, blueprint.target.num_ranks)

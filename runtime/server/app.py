@@ -184,7 +184,8 @@ class App:
         )
 
     async def _models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card(n) for n in self._options.model_names]})
+        names = [*self._options.model_names, *self._ready.model.adapters]
+        return json_response({"object": "list", "data": list(map(self._card, names))})
 
     async def _model(self, name: str) -> Response:
         self._ready.model.check_name(name)

@@ -8,6 +8,7 @@ from typing import Any
 from pagejax.runtime.text.chat_settings import ChatSettings
 from pagejax.runtime.values.facts import EngineFacts
 from pagejax.runtime.values.generation_defaults import defaults_from_generation_config
+from pagejax.runtime.values.lora_request import LoRARequest
 
 API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 
@@ -15,6 +16,7 @@ API_KEY_VARIABLE = "PAGEJAX_API_KEY"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: tuple[str, ...]  # requests may use any; answers carry the first
+    lora_modules: Sequence[LoRARequest] = ()  # each is a model too
     chat: ChatSettings = dataclasses.field(default_factory=ChatSettings)
     generation_config: Mapping[str, Any] | None = None  # in place of the model's own file
     override_generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)

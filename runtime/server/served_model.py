@@ -20,12 +20,14 @@ class ServedModel:
         self.facts, self.tokenizer, self.options = front.facts, front.tokenizer, options
         self.prepare_request = front.intake.prepare
         self.name = options.model_names[0]
+        self.adapters = {each.lora_name: each for each in options.lora_modules}
         self.defaults = sampling_defaults(self.facts, options)
         self._default_max_tokens: int | None = self.defaults.pop("max_tokens", None)
 
     def check_name(self, name: str | None) -> None:
-        if name and name not in self.options.model_names:
-            message = f"The model {name!r:.200} does not exist. This server has {self.name!r}."
+        if name and name not in self.options.model_names and name not in self.adapters:
+            others = ", and the adapters that /v1/models lists" * bool(self.adapters)
+            message = f"The model {name!r:.200} does not exist. This server has {self.name!r}{others}."
             raise ApiError(404, message, "model")
 
     def tokenizer_for(self, field: str) -> Tokenizer:

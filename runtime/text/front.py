@@ -24,6 +24,7 @@ class Front:
             facts.num_ranks,
             facts.options.scheduling_policy,
             facts.max_logprobs,
+            facts.options.enable_lora,
         )
         router = router or Router(facts.scheduler, facts.num_ranks)  # only to check requests
         self.intake = Intake(limits, self.tokenizer, self.grammars, router.check)

@@ -20,6 +20,7 @@ from pagejax.errors import (
 from pagejax.runtime.text.answers.thinking import request_grammar
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import ChatPrompt, PreparedRequest
 from pagejax.runtime.values.sampling_params import MAX_BAD_WORD_TOKENS, SamplingParams
 from pagejax.scheduler import Request
@@ -39,6 +40,7 @@ class Limits(NamedTuple):
     num_ranks: int
     policy: str | Callable[..., Any]
     max_logprobs: int
+    enable_lora: bool = False
 
 
 class Intake:
@@ -64,6 +66,7 @@ class Intake:
         dp_relax: bool | None = True,
         cache_salt: str | None = None,
         tenant: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> PreparedRequest:
         """Tokenises a request or raises InvalidRequestError. `deadline` is in seconds from now."""
         now = time.monotonic()
@@ -78,12 +81,14 @@ class Intake:
             raise InvalidRequestError(message, "thinking_token_budget")
         max_tokens = self._max_tokens(len(token_ids), params)
         placement = self._placement(now, priority, deadline, dp_rank, dp_relax, cache_salt, tenant)
+        adapter = self._adapter(lora_request)
         samples = tuple(
             Request(
                 request_id if params.n == 1 else f"{request_id}#{index}",
                 token_ids,
                 max_tokens,
                 skip_reading_prefix_cache=index == 0 and params.prompt_logprobs is not None,
+                adapter=adapter,
                 **placement,
             )
             for index in range(params.n)
@@ -101,6 +106,7 @@ class Intake:
             samples=samples,
             eos_token_ids=_NO_TOKENS if params.ignore_eos else self._limits.eos_token_ids,
             bad_words=self._bad_words(params),
+            lora_request=lora_request,
             thought=chat.thought if chat else None,
             shown_ids=chat.shown_ids if chat else _NO_TOKENS,
         )
@@ -170,6 +176,15 @@ class Intake:
         if params.allowed_token_ids and all((token,) in spellings for token in params.allowed_token_ids):
             raise InvalidRequestError("bad_words forbids every one of allowed_token_ids.", "bad_words")
         return tuple(filter(None, spellings))
+
+    def _adapter(self, request: object) -> str | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            refuse("lora_request", "a LoRARequest", request)
+        if not self._limits.enable_lora:
+            raise InvalidRequestError("lora_request needs an engine with enable_lora.", "lora_request")
+        return request.key
 
     def _check_in_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
         vocab_size = self._limits.vocab_size

@@ -83,6 +83,7 @@ class _Record:
         output.num_cached_tokens = self.num_cached_tokens
         output.weight_version = self.weight_version
         output.metrics = self.metrics
+        output.lora_request = self.request.lora_request
         first = self.completions[0]
         if len(self.completions) == 1 and first.finish_reason is None and first.logprobs is None:
             output.finished = False

@@ -48,6 +48,7 @@ class EngineArgs(_Fields):
             how: dict[str, Any] = (
                 {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": parse}
             )
+            how = {"nargs": "+"} if kind is list else how
             group.add_argument(*spellings, default=default, help=text, **how)
         return parser
 

@@ -9,6 +9,7 @@ import dataclasses
 from array import array
 from typing import Literal, NamedTuple
 
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.outputs import FinishReason
 from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Request
@@ -44,6 +45,7 @@ class PreparedRequest:
     samples: tuple[Request, ...]  # to the scheduler, each of the `n` is a request of its own
     eos_token_ids: frozenset[int]  # empty with ignore_eos
     bad_words: tuple[tuple[int, ...], ...] = ()  # the tokens of each spelling
+    lora_request: LoRARequest | None = None
     thought: Thought | None = None
     shown_ids: frozenset[int] = frozenset()
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, ClassVar, TypeVar
 
@@ -129,6 +129,16 @@ class EngineOptions:
     )
     trace_file: str | None = _option(None, str, "Write the steps and the scheduler's reasons for Perfetto.")
 
+    enable_lora: bool = _option(False, bool, "Keep slots for LoRA adapters, which requests then choose.")
+    max_loras: int = _option(1, int, "Different adapters that run at once on each rank.")
+    max_lora_rank: int = _option(16, int, "The largest rank of an adapter.")
+    max_cpu_loras: int | None = _option(
+        None, int, "Adapters from files that stay in host memory. Default: max_loras, and those added ahead."
+    )
+    lora_target_modules: Sequence[str] | None = _option(
+        None, list, "The only layers that get adapter slots, such as q_proj v_proj. Default: all."
+    )
+
     data_parallel_size: int = _option(1, int, "Ranks, each with its own requests and KV cache.")
     tensor_parallel_size: int = _option(1, int, "Devices that share each rank's weights and KV heads.")
     enable_expert_parallel: bool = _option(False, bool, "Shard a mixture's experts over all devices.")
@@ -175,6 +185,13 @@ class EngineOptions:
             raise ValueError(
                 "num_state_snapshots must be at least max_num_seqs: each sequence keeps its latest."
             )
+        for name in ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_target_modules"):
+            if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):
+                raise ValueError(f"{name} has no effect without enable_lora.")
+        if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
+            raise ValueError(
+                "max_cpu_loras must be at least max_loras: an adapter in a slot has a copy there."
+            )
         if self.tokenizer and self.skip_tokenizer_init:
             raise ValueError("Give tokenizer or skip_tokenizer_init, not both.")
         if self.num_pages and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
@@ -213,6 +230,10 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         if not isinstance(value, Mapping):
             raise ValueError(f"{name} must be a dict, got {value!r:.200}.")
         return dict(value)
+    if kind is list:
+        if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
+            raise ValueError(f"{name} must be a list of one or more strings, got {value!r:.200}.")
+        return tuple(value)
     if name == "max_model_len" and (value := _length(value)) is None:
         return None
     if kind is not str:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from typing import TYPE_CHECKING, Any, Literal
 
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.scheduler import RankStats
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -107,8 +108,9 @@ class RequestOutput(_DeferredSample):
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
-    weight_version: int  # of the weights that gave its newest token: 0, plus 1 for each `update_params`
+    weight_version: int  # of the weights that gave its newest token: 1 more after each update of them
     metrics: RequestMetrics
+    lora_request: LoRARequest | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """The fields alone, so that a stored output holds nothing of the engine's."""

@@ -41,6 +41,9 @@ ENGINE_ALREADY = {
     "language_model_only": Already(bool, "only the text model is loaded", _ON),
     "pipeline_parallel_size": Already(int, "layers are not split; use tensor_parallel_size", (1,)),
     "cpu_offload_gb": Already(float, "weights stay on the device; quantization makes them smaller", (0,)),
+    "lora_dtype": Already(str, "adapters are held in the model's dtype", ("auto",)),
+    "fully_sharded_loras": Already(bool, "an adapter's factors are sharded as their layer is"),
+    "specialize_active_lora": Already(bool, _COMPILED),
     "disable_log_stats": Already(bool, "only the server logs its load"),
 }
 SERVER_ALREADY = {
@@ -86,7 +89,7 @@ REFUSED = {
         *flashinfer* use_fp64_gumbel""",
     "pagejax takes text only.": """
         mm_* *_mm_* *media* video_* encoder_* enable_prompt_embeds enable_flash_late_*""",
-    "Merge the adapter into the weights.": "*lora*",
+    "An adapter changes only the text model's dense projections. Merge others into the weights.": "*lora*",
     "pagejax only generates text.": "convert pooler_config diffusion_config",
     "No outside code is loaded. From Python, use register_model.": """
         *plugin* code_revision *_cls model_class_overrides middleware tool_server""",

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pagejax.runtime.async_llm import AsyncLLM
     from pagejax.runtime.llm import LLM
     from pagejax.runtime.values.engine_args import EngineArgs
+    from pagejax.runtime.values.lora_request import LoRARequest
     from pagejax.runtime.values.outputs import CompletionOutput, Logprob, RequestOutput
     from pagejax.runtime.values.sampling_params import (
         RequestOutputKind,
@@ -40,6 +41,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",
@@ -54,6 +56,7 @@ _MODULES = {
     "EngineArgs": "runtime.values.engine_args",
     "InvalidRequestError": "errors",
     "LLM": "runtime.llm",
+    "LoRARequest": "runtime.values.lora_request",
     "Logprob": "runtime.values.outputs",
     "RequestOutput": "runtime.values.outputs",
     "RequestOutputKind": "runtime.values.sampling_params",

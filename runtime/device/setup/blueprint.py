@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pagejax.models import BoundModel, Params, open_model
+from pagejax.models.lora.bank import BankForm
 from pagejax.models.quantization import check_name, main_kind, quantized_in
 from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.runtime.device.forward import StepState
@@ -28,6 +29,7 @@ class Blueprint:
     target: Target
     model: BoundModel
     step_form: StepForm
+    bank: BankForm | None  # with enable_lora
     batch: sizing.BatchSizes
     cache: CachePlan
     pool: memory.Pool
@@ -113,12 +115,15 @@ def draw_up(
     model = source.bind(target.mesh, target.dtype, options.enable_expert_parallel, options.quantization)
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     module = step_form.module(step_form.abstract)
+    slots = options.max_loras, options.max_lora_rank, options.lora_target_modules
+    bank = BankForm(model, step_form, target.dtype, *slots) if options.enable_lora else None
     batch = sizing.batch_sizes(options, target, wanted_len)
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {
         "other arrays": in_use,
         "weights": bytes_to_place(model.abstract_params, params, step_form),
+        "adapter slots": bank.shard_bytes if bank else 0,
         "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1], target.dtype),
         "a dequantised weight": memory.dequantized_bytes(module.params),
     }
@@ -136,6 +141,7 @@ def draw_up(
         target=target,
         model=model,
         step_form=step_form,
+        bank=bank,
         batch=batch,
         cache=cache,
         pool=pool,

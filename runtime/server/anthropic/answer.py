@@ -92,7 +92,7 @@ class MessageAnswer(Turn):
             "id": f"msg_{self.body.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": self.model.name,
+            "model": self.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

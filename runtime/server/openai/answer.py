@@ -148,7 +148,7 @@ class Answer(Generation):
             "id": f"{self.id_prefix}-{self.body.request_id}",
             "object": self.chunk_object if self.body.stream else self.whole_object,
             "created": self.created,
-            "model": self.model.name,
+            "model": self.model_name,
             "choices": choices,
         }
 

@@ -8,6 +8,7 @@ _NOT_ALLOWED = ("create_engine", "search_indices", "fine_tuning")
 
 
 def model_card(model: ServedModel, name: str, created: int) -> Json:
+    adapter = model.adapters.get(name)
     permission = {
         "id": f"modelperm-{name}",
         "object": "model_permission",
@@ -22,8 +23,8 @@ def model_card(model: ServedModel, name: str, created: int) -> Json:
         "object": "model",
         "created": created,
         "owned_by": "pagejax",
-        "root": model.facts.options.model,
-        "parent": None,
+        "root": adapter.lora_path if adapter else model.facts.options.model,
+        "parent": adapter and (adapter.base_model_name or model.name),
         "max_model_len": model.facts.max_model_len,
         "permission": [permission],
     }

@@ -56,6 +56,8 @@ def serve(
         _logger.info("Listening on %s. Loading the model.", url)
         with contextlib.closing(start_engine()) as engine:  # closing ends a cluster's other processes
             sampling_defaults(engine.front.facts, options)  # to refuse them before the minutes of compiling
+            for adapter in options.lora_modules:
+                engine.add_lora(adapter)
             service.tell_all(engine.front.facts)
             engine.warm_up(show_progress=sys.stderr.isatty())
             gc.freeze()  # or each full collection walks all of JAX and pauses every stream

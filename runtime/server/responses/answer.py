@@ -116,7 +116,7 @@ class ResponseAnswer(Turn):
             "id": self._id,
             "object": "response",
             "created_at": self.created,
-            "model": self.model.name,
+            "model": self.model_name,
             "status": status,
             "output": [],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),

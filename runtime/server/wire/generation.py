@@ -28,6 +28,8 @@ class Generation(abc.ABC):
         check_count("stop", len(body.stop), options.max_stop_strings, "stop strings")
         check_count("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them")
         self.model, self.body = model, body
+        self.adapter = model.adapters.get(body.model or "")
+        self.model_name = self.adapter.lora_name if self.adapter else model.name
         self.priority = _priority(model, body)
         self.requests: list[PreparedRequest] = []
         self.created = int(time.time())
@@ -91,6 +93,7 @@ class Generation(abc.ABC):
             request_id,
             prompt,
             params,
+            lora_request=self.adapter,
             priority=self.priority,
             deadline=body.deadline,
             dp_rank=body.dp_rank,

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from absl import flags
 
+from pagejax import LoRARequest
 from pagejax.runtime.cli import serve
 from pagejax.runtime.cli.arguments import parse
 from pagejax.runtime.cli.engine_flags import engine_options
@@ -62,6 +63,15 @@ def start(tmp_path, monkeypatch):
             {"generation_config": {}, "log_interval_seconds": 0},
         ),
         ("m --chat-template '{{ messages }} # --port'", {"chat_template": "{{ messages }} # --port"}),
+        (
+            """m --enable-lora --max-loras 8 --lora-target-modules q_proj v_proj
+            --lora-modules a=b=c '{"name": "d", "path": "e", "base_model_name": "f"}'""",
+            {
+                "max_loras": 8,
+                "lora_target_modules": ("q_proj", "v_proj"),
+                "lora_modules": [LoRARequest("a", 1, "b=c"), LoRARequest("d", 2, "e", "f")],
+            },
+        ),
         ("m --root-path llm/ --metrics-prefix vllm:", {"root_path": "/llm", "metrics_prefix": "vllm"}),
     ],
 )
@@ -88,6 +98,10 @@ def test_it_means_what_it_does_to_vllm(start, command, expected):
         ("--generation-config nowhere", "a folder with"),
         ("--chat-template nowhere.jinja", "nowhere.jinja"),
         ("--chat-template '{% for m in messages %}'", "line 1: Unexpected end"),
+        ("--lora-modules a=b", "without --enable_lora"),
+        ("--enable-lora --lora-modules path", "takes name=path"),
+        ("""--enable-lora --lora-modules '{"name": "a", "pth": "b"}'""", "takes name=path"),
+        ("--enable-lora --lora-modules m=path", "two models have the name 'm'"),
         ("--ssl-keyfile f", "without --ssl_certfile"),
         ("--ssl-certfile ''", "no file"),
         (f"--api-key {KEY} ''", "is empty"),

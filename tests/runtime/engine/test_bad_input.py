@@ -120,8 +120,8 @@ def test_engine_options(folder, options, message):
 
 
 def test_an_unknown_option_is_named(folder):
-    with pytest.raises(TypeError, match="Unknown engine option enable_lora"):
-        LLM(folder, enable_lora=True)
+    with pytest.raises(TypeError, match="Unknown engine option enable_eplb"):
+        LLM(folder, enable_eplb=True)
 
 
 def test_one_batch_limit_yields_to_the_other(folder):
