@@ -10,7 +10,7 @@ from pagejax.scheduler.pacing.cost import BucketCost, Work
 
 SIZES = (
     *("num_pages", "page_size", "max_num_seqs", "max_num_batched_tokens", "headroom_pages"),
-    *("enable_prefix_caching", "num_host_pages", "windows", "num_states"),
+    *("enable_prefix_caching", "num_host_pages", "windows", "num_states", "max_loras"),
 )
 """What a trace tells the simulator of the scheduler's config."""
 

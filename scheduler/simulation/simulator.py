@@ -47,6 +47,7 @@ class Simulation:
     num_steps: int = 0
     num_computed_tokens: int = 0
     num_recomputed_tokens: int = 0
+    num_adapter_loads: int = 0
     # By tenant, the tokens computed for the first time in steps in which every tenant had a request waiting.
     contested_tokens: Counter[str | None] = dataclasses.field(default_factory=Counter)
 
@@ -158,6 +159,7 @@ class _Replay:
         num_pooled = router.config.num_parts * router.config.page_size
         self._longest = min(router.max_sequence_len, max(num_pooled, _MOST_TOKENS_PAST_THE_POOL))
         self._live: dict[str, Outcome] = {}
+        self._loaded: dict[tuple[int, int | None], str | None] = {}  # by rank and adapter slot
 
     def add(self, index: int, arrival: Arrival) -> None:
         config = self.router.config
@@ -177,6 +179,7 @@ class _Replay:
                 dp_rank=arrival.dp_rank,
                 dp_relax=arrival.dp_relax,
                 tenant=arrival.tenant if config.policy == "fair" or callable(config.policy) else None,
+                adapter=arrival.adapter,
             )
             self.router.add(request)
         except ValueError as error:
@@ -199,6 +202,9 @@ class _Replay:
                 result.busy_seconds[rank] += durations[rank]
             for request_id in plan.preempted:
                 live[request_id].num_preemptions += 1
+            for _, adapter, slot in plan.adapters:
+                result.num_adapter_loads += self._loaded.get((rank, slot)) != adapter
+                self._loaded[rank, slot] = adapter
             for item in plan.scheduled:
                 outcome = live[item.request_id]
                 self._count_tokens(outcome, item)

@@ -6,6 +6,7 @@ import math
 import random
 from array import array
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pagejax.errors import check_int
 from pagejax.scheduler.checks import check_number
@@ -27,6 +28,7 @@ class Arrival:
         ids have in common from the start, and nothing after those.
       block_size: Tokens in a block.
       tenant: As in `Request`.
+      adapter: As in `Request`.
     """
 
     time: float
@@ -39,6 +41,7 @@ class Arrival:
     blocks: tuple[int, ...] = ()
     block_size: int = 512
     tenant: str | None = None
+    adapter: str | None = None
 
     def prompt(self, index: int) -> Sequence[int]:
         """Token ids with the stated sharing, for the workload's request number `index`."""
@@ -82,20 +85,23 @@ def parse_priority_mix(entries: Sequence[str]) -> dict[int, float]:
     return mix
 
 
-def parse_tenant_mix(entries: Sequence[str]) -> dict[str, float]:
+def parse_name_mix(flag: str, entries: Sequence[str]) -> dict[str, float]:
     try:
         mix = {name.strip(): float(weight) for name, weight in (e.rsplit(":", 1) for e in entries)}
     except ValueError:
         mix = {}
     if not mix or len(mix) < len(entries) or not all(0 < weight < math.inf for weight in mix.values()):
-        raise ValueError(f"--tenant_mix takes NAME:SHARE pairs such as a:9,b:1; got {','.join(entries)!r}.")
+        raise ValueError(f"--{flag} takes NAME:SHARE pairs such as a:9,b:1; got {','.join(entries)!r}.")
     return mix
 
 
-def with_tenants(arrivals: Sequence[Arrival], mix: Mapping[str, float], seed: int = 0) -> list[Arrival]:
-    """Deals the arrivals out at random, in the proportions of `mix`."""
-    tenants = random.Random(f"tenants {seed}").choices(list(mix), list(mix.values()), k=len(arrivals))
-    return [dataclasses.replace(a, tenant=tenant) for a, tenant in zip(arrivals, tenants, strict=True)]
+def with_names(
+    arrivals: Sequence[Arrival], field: str, mix: Mapping[str, float], seed: int = 0
+) -> list[Arrival]:
+    """Deals out a `tenant` or an `adapter` at random, in the proportions of `mix`. An empty name is none."""
+    names = random.Random(f"{field}s {seed}").choices(list(mix), list(mix.values()), k=len(arrivals))
+    changes: list[dict[str, Any]] = [{field: name or None} for name in names]
+    return [dataclasses.replace(a, **change) for a, change in zip(arrivals, changes, strict=True)]
 
 
 def synthetic_workload(

@@ -28,10 +28,10 @@ from pagejax.scheduler.config import POLICIES, POLICY_OPTIONS
 from pagejax.scheduler.simulation.simulator import StepListener, round_robin, simulate
 from pagejax.scheduler.simulation.workload import (
     Arrival,
+    parse_name_mix,
     parse_priority_mix,
-    parse_tenant_mix,
     synthetic_workload,
-    with_tenants,
+    with_names,
 )
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ _SCHEDULER = {
     "enable_prefix_caching": "Reuse the KV pages of prompts that start alike.",
     "num_host_pages": "Pages in the host tier, for all ranks together.",
     "num_states": "Hybrid models: rows of recurrent state, for the running requests and their snapshots.",
+    "max_loras": "Adapter slots: the different adapters that run at once.",
     "max_background_prefill_tokens": "Prefill tokens per step while a more urgent request decodes.",
     "max_prefill_hold_steps": "Hold new requests up to this many steps, so that ranks prefill together.",
     "aging_seconds": "Policy aging: the wait worth one priority level.",
@@ -101,6 +102,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     define("speedup", 1.0, "File: the requests arrive this many times faster.")
     string("priority_mix", "0:1", "Synthetic: PRIORITY:WEIGHT pairs.")
     string("tenant_mix", None, "Synthetic: NAME:SHARE pairs, the tenants' shares of the requests.")
+    string("adapter_mix", None, "Synthetic: likewise the adapters. An empty name is the base model.")
     for name, (default, help_text) in _SYNTHETIC.items():
         define(name, default, f"Synthetic: {help_text}")
     for name, help_text in _SCHEDULER.items():
@@ -121,6 +123,10 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     notes += engine.notes_for(arrivals) if engine else []
     if unknown := sorted((flag_values.tenant_weights or {}).keys() - {a.tenant for a in arrivals}):
         raise ValueError(f"--tenant_weights names {unknown[0]!r}, but no request has that tenant.")
+    if not any(arrival.adapter for arrival in arrivals):
+        _refuse(flag_values, ["max_loras"], "unless a request has an adapter")
+    elif not flag_values.max_loras:
+        raise ValueError("The workload has adapters, which need slots. Give --max_loras.")
     num_prompt = sum(arrival.prompt_tokens for arrival in arrivals)
     num_output = sum(arrival.output_tokens for arrival in arrivals)
     print(
@@ -225,7 +231,9 @@ def _trace_step(trace: TraceWriter, start: float, end: float, plans: Sequence[St
 def _recorded(flag_values: flags.FlagValues, args: list[str]) -> tuple[list[Arrival], list[str]]:
     if len(args) > 1:
         raise ValueError(f"Unexpected argument {args[1]!r}: the only positional argument is the workload.")
-    _refuse(flag_values, [*_SYNTHETIC, "priority_mix", "tenant_mix"], "on a workload from a file")
+    _refuse(
+        flag_values, [*_SYNTHETIC, "priority_mix", "tenant_mix", "adapter_mix"], "on a workload from a file"
+    )
     if not flag_values.speedup > 0:
         raise ValueError(f"--speedup must be above 0, got {flag_values.speedup}.")
     arrivals, notes = read_workload(
@@ -248,9 +256,10 @@ def _synthetic(flag_values: flags.FlagValues) -> list[Arrival]:
         priority_mix=parse_priority_mix(flag_values.priority_mix.split(",")),
         **{name: getattr(flag_values, name) for name in _SYNTHETIC},
     )
-    if flag_values.tenant_mix is None:
-        return arrivals
-    return with_tenants(arrivals, parse_tenant_mix(flag_values.tenant_mix.split(",")), flag_values.seed)
+    for field in ("tenant", "adapter"):
+        if (text := flag_values[flag := f"{field}_mix"].value) is not None:
+            arrivals = with_names(arrivals, field, parse_name_mix(flag, text.split(",")), flag_values.seed)
+    return arrivals
 
 
 def _refuse(flag_values: flags.FlagValues, names: Iterable[str], when: str) -> None:

@@ -25,6 +25,8 @@ def format_table(runs: Mapping[str, Simulation]) -> str:
     rows += [[label, *map(describe, runs.values())] for label, describe in _TOTALS.items()]
     if any(arrival.deadline is not None for arrival in arrivals):
         rows.append(["deadlines missed", *(f"{run.num_missed_deadlines:,}" for run in runs.values())])
+    if any(arrival.adapter for arrival in arrivals):
+        rows.append(["adapter loads", *(f"{run.num_adapter_loads:,}" for run in runs.values())])
     for priority, count in sorted(Counter(arrival.priority for arrival in arrivals).items()):
         rows.append([f"priority {priority}: {count:,} requests", *["p50 / p90 / p99"] * len(runs)])
         rows.append(["  TTFT (ms)", *(_percentiles(run.ttft(priority)) for run in runs.values())])

@@ -27,6 +27,7 @@ _COLUMNS = {
     "dp_relax": "dp_relax",
     "blocks": "hash_ids",
     "tenant": "tenant tenant_id",
+    "adapter": "adapter lora_name",
 }
 # The unit of a numeric time: by the time column's name, else by the prompt column that marks a public format.
 _UNITS = {"arrivaltime": "s", "arrivaltimes": "s", "arrivedat": "s", "timestamps": "s", "timestampms": "ms"}
@@ -106,6 +107,7 @@ class _Reader:
             blocks=self._blocks(cells["blocks"][1]) if "blocks" in cells else (),
             block_size=self._block_size,
             tenant=cells["tenant"][1] if "tenant" in cells else None,
+            adapter=cells["adapter"][1] if "adapter" in cells else None,
         )
 
     def _time(self, cells: dict[str, tuple[str, str]]) -> float:

@@ -184,9 +184,22 @@ def test_tenants_have_their_rows(save, capsys):
     assert [float(share[:-1]) for share in shares[0]] == pytest.approx([100, 75], abs=2)
 
 
+def test_adapters_take_turns_in_too_few_slots(save, capsys):
+    def row(label, *arguments):
+        run(*arguments)
+        return float(re.search(rf"{label} +(\S+)", capsys.readouterr().out)[1])
+
+    workload = save("adapter,input_len,output_len\n" + "x,9,200\ny,9,200\n,9,200\n")
+    alone, together = (row(r"duration \(s\)", workload, f"--max_loras={count}") for count in (1, 2))
+    assert alone == pytest.approx(2 * together, abs=0.15)
+    assert row("adapter loads", "--adapter_mix=x:1,y:1,:1", "--max_loras=2", "--num_prompts=30") == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--max_loras=2"], "unless a request has an adapter"),
+        (["--adapter_mix=a:1"], "Give --max_loras"),
         (['--tenant_weights={"a": 3}'], "unless --scheduling_policy has fair"),
         (['--tenant_weights={"c": 3}', "--scheduling_policy=fair", "--tenant_mix=a:1,b:1"], "names 'c'"),
         (["--tenant_mix=a"], "NAME:SHARE"),
