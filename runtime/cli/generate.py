@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from pagejax.errors import check_text
 from pagejax.runtime.cli import signals
 from pagejax.runtime.cli.engine_flags import (
     define_engine_flags,
@@ -29,6 +30,7 @@ from pagejax.runtime.cli.engine_flags import (
 from pagejax.runtime.cli.files import append, check_outputs
 from pagejax.runtime.cli.prompt_file import PLACEMENT_KEYS, SAMPLING_KEYS, PromptRecord, read_prompt_file
 from pagejax.runtime.text.chat_settings import ChatSettings
+from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -63,6 +65,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
         (flags.DEFINE_multi_string, "prompt", None, "A prompt"),
         (flags.DEFINE_string, "prompt_file", None, "Lines of text, JSONL or a JSON array. - is stdin."),
         (flags.DEFINE_bool, "chat", False, "Send each text prompt as a user's turn in the chat template."),
+        (flags.DEFINE_string, "lora_path", None, "A PEFT folder or hub id, for prompts that name none."),
         (flags.DEFINE_string, "output", None, "Write JSONL here. - is stdout, the default for a file."),
         (flags.DEFINE_bool, "overwrite", False, "Replace --output if it exists."),
     )
@@ -87,14 +90,15 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
     for name in ("top_p", "top_k", "min_p"):
         if flag_values[name].present and not any(own.temperature for own in params):
             raise ValueError(f"--{name} has no effect on greedy output. Give a --temperature above 0.")
+    adapters = _adapters(records, flag_values.lora_path, options)
     output = flag_values.output or ("-" if flag_values.prompt_file or defaults.logprobs is not None else None)
     _check_outputs(flag_values, options)
 
     with contextlib.closing(start_engine(options)) as engine:
         num_signals = signals.defer(_CLUSTER_GRACE_SECONDS if options.is_multi_process else _GRACE_SECONDS)
         prepared = [
-            _prepare(engine, str(index), record, own, flag_values.chat)
-            for index, (record, own) in enumerate(zip(records, params, strict=True))
+            _prepare(engine, str(index), record, own, adapter, flag_values.chat)
+            for index, (record, own, adapter) in enumerate(zip(records, params, adapters, strict=True))
         ]
         start = time.perf_counter() - engine.compile_seconds
         is_stream = output is None and len(prepared) == 1 == defaults.n
@@ -137,6 +141,24 @@ def _sampling_params(record: PromptRecord, defaults: SamplingParams) -> Sampling
         return dataclasses.replace(defaults, **own)
 
 
+def _adapters(
+    records: list[PromptRecord], default: str | None, options: EngineOptions
+) -> list[LoRARequest | None]:
+    """One for each record. An empty path is the base model."""
+    by_path: dict[str, LoRARequest] = {}
+    paths = []
+    for record in records:
+        with _naming(record):
+            paths.append(path := check_text("lora_path", record.fields.get("lora_path", default or "")))
+            if path and not options.enable_lora:
+                raise ValueError("lora_path needs --enable_lora.")
+            if path:
+                by_path.setdefault(path, LoRARequest(path, len(by_path) + 1, path))
+    if options.enable_lora and not by_path:
+        raise ValueError("--enable_lora has no effect without --lora_path, or a record with a lora_path.")
+    return [by_path.get(path) for path in paths]
+
+
 def _token_id(key: str) -> int:
     try:
         return int(key)
@@ -155,12 +177,17 @@ def _check_outputs(flag_values: flags.FlagValues, options: EngineOptions) -> Non
 
 
 def _prepare(
-    engine: Engine, name: str, record: PromptRecord, params: SamplingParams, chat: bool
+    engine: Engine,
+    name: str,
+    record: PromptRecord,
+    params: SamplingParams,
+    adapter: LoRARequest | None,
+    chat: bool,
 ) -> tuple[PreparedRequest, BoundChat | None]:
     from pagejax.runtime.text.chat import Chat, ChatFormat  # late, so that --help need not wait for it
 
     fields = record.fields
-    placement = {key: fields[key] for key in PLACEMENT_KEYS if key in fields}
+    placement = {key: fields[key] for key in PLACEMENT_KEYS if key in fields} | {"lora_request": adapter}
     prompt: Any = {key: fields[key] for key in ("prompt", "prompt_token_ids") if key in fields}
     with _naming(record):
         if "messages" in fields or (chat and isinstance(fields.get("prompt"), str) and fields["prompt"]):

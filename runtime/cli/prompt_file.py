@@ -32,7 +32,7 @@ _WAYS_OUT = 'Give JSON Lines such as {"prompt": "Hello"}, or a .txt file, of whi
 @dataclasses.dataclass(frozen=True)
 class PromptRecord:
     where: str  # for error messages
-    fields: dict[str, Any]  # one of PROMPT_KEYS, and any of `id`, PLACEMENT_KEYS and SAMPLING_KEYS
+    fields: dict[str, Any]  # one of PROMPT_KEYS, and any of `id`, `lora_path` and the other keys above
 
 
 def read_prompt_file(path: str) -> list[PromptRecord]:
@@ -106,9 +106,9 @@ def _fields(where: str, value: Any) -> dict[str, Any]:
     fields = {key: each for key, each in given.items() if each is not None or key == "max_tokens"}
     if sum(key in fields for key in PROMPT_KEYS) != 1:
         raise ValueError(f"{where}: give exactly one of {', '.join(PROMPT_KEYS)}; found {', '.join(fields)}.")
-    if unknown := sorted(fields.keys() - {"id", *PROMPT_KEYS, *PLACEMENT_KEYS, *SAMPLING_KEYS}):
+    if unknown := sorted(fields.keys() - {"id", "lora_path", *PROMPT_KEYS, *PLACEMENT_KEYS, *SAMPLING_KEYS}):
         raise ValueError(
-            f"{where}: unknown field {', '.join(unknown)}. Beside the prompt, a line may hold id, "
+            f"{where}: unknown field {', '.join(unknown)}. Beside the prompt, a line may hold id, lora_path, "
             f"{', '.join(PLACEMENT_KEYS)} and the fields of SamplingParams."
         )
     return {key: each if key == "id" else _whole(each) for key, each in fields.items()}

@@ -129,7 +129,7 @@ def server_options(flag_values: flags.FlagValues, engine: EngineOptions) -> Serv
 def _check(given: dict[str, Any], engine: EngineOptions) -> None:
     needs = dict.fromkeys(["ssl_keyfile", "ssl_ca_certs"], "ssl_certfile") | {"ssl_cert_reqs": "ssl_ca_certs"}
     needs |= dict.fromkeys(["allowed_methods", "allowed_headers", "allow_credentials"], "allowed_origins")
-    needs["lora_modules"] = "enable_lora"
+    needs |= {"lora_modules": "enable_lora", "enable_lora": "lora_modules"}
     for name, needed in needs.items():
         if given[name] and not given[needed]:
             raise ValueError(f"--{name} has no effect without --{needed}.")

@@ -60,6 +60,8 @@ def test_a_signal_keeps_the_results_so_far(run, tmp_path, monkeypatch):
         ({"max_tokens": "12"}, "max_tokens"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"logit_bias": {"word": 1}}, "logit_bias .*'word'"),
+        ({"lora_path": "folder"}, "needs --enable_lora"),
+        ({"lora_path": 1}, "lora_path"),
         ({"priority": "high"}, "priority"),
         ({"prompt": ["a"]}, "prompt"),
         ({"prompt": None, "messages": "Hi"}, "messages"),

@@ -99,6 +99,7 @@ def test_it_means_what_it_does_to_vllm(start, command, expected):
         ("--chat-template nowhere.jinja", "nowhere.jinja"),
         ("--chat-template '{% for m in messages %}'", "line 1: Unexpected end"),
         ("--lora-modules a=b", "without --enable_lora"),
+        ("--enable-lora", "without --lora_modules"),
         ("--enable-lora --lora-modules path", "takes name=path"),
         ("""--enable-lora --lora-modules '{"name": "a", "pth": "b"}'""", "takes name=path"),
         ("--enable-lora --lora-modules m=path", "two models have the name 'm'"),

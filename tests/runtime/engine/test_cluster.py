@@ -13,9 +13,11 @@ import pytest
 
 from benchmarks.server_process import wait_for
 from pagejax import SamplingParams, StructuredOutputsParams
+from pagejax.models import save_lora
 from pagejax.pallas_kernels.cpu import build
 from pagejax.runtime.device.processes import LOST_PROCESS_SECONDS
-from tests.support.engines import binary, generate, greedy, prompt, tokens_of
+from tests.support.adapters import with_random_lora
+from tests.support.engines import binary, dense_logits, generate, greedy, prompt, tokens_of
 from tests.support.tiny import write_tiny_checkpoint
 
 SIZES = ("--page_size=4", "--max_num_seqs=1", "--max_num_batched_tokens=16", "--num_pages=128")
@@ -68,7 +70,7 @@ def complete(url, body):
     return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
 
 
-def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, tmp_path):
+def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, dense, tmp_path):
     own = [
         {},
         {"temperature": 0.9, "top_p": 0.9, "seed": 1},
@@ -79,14 +81,20 @@ def test_two_hosts_give_the_answers_of_one(start_pair, folder, llm, tmp_path):
         {"prompt_token_ids": prompt(index, 20), "ignore_eos": True} | each for index, each in enumerate(own)
     ]
     lines.append({"prompt": "a", "structured_outputs": {"regex": "[a-z]{5}"}})
+    save_lora(adapted := with_random_lora(dense, target_modules=["v_proj", "down_proj"]), tmp_path / "lora")
+    lines += [lines[0] | {"lora_path": str(tmp_path / "lora"), "dp_rank": 1, "dp_relax": False}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     files = (f"--prompt_file={tmp_path / 'in.jsonl'}", f"--output={tmp_path / 'out.jsonl'}")
-    processes, log = start_pair("generate", folder, "--dp=2", "--tp=2", "--max_tokens=9", *files)
+    lora = ("--enable_lora", "--lora_target_modules=v_proj,down_proj")
+    processes, log = start_pair("generate", folder, "--dp=2", "--tp=2", "--max_tokens=9", *lora, *files)
     assert [process.wait(600) for process in processes] == [0, 0], log(0) + log(1)
 
-    results = sorted(
+    *results, last = sorted(
         map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda r: r["index"]
     )
+    new = last["outputs"][0]["token_ids"]
+    assert new == dense_logits(adapted, prompt(0, 20) + new)[19:-1].argmax(-1).tolist()
+    assert new != results[0]["outputs"][0]["token_ids"]
     params = [greedy(9, **each) for each in own]
     params.append(SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(regex="[a-z]{5}")))
     expected = generate(llm, [result["prompt_token_ids"] for result in results], params)
