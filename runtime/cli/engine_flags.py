@@ -60,6 +60,7 @@ def engine_options(flag_values: flags.FlagValues, args: list[str]) -> EngineOpti
 def model_folders(options: EngineOptions) -> dict[str, str | None]:
     """The folders that the engine reads, by what a message calls a file in them."""
     sources = {"model": options.model, "config": options.hf_config_path, "tokenizer": options.tokenizer}
+    sources["draft model"] = options.speculation.model
     return {f"the {role}'s file": _folder_of(name) for role, name in sources.items() if name}
 
 

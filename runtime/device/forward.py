@@ -56,6 +56,7 @@ def forward(
     bucket: Bucket,
     mesh: Mesh,
     interpret: bool,
+    vocab_size: int,
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
     unpack = per_rank(functools.partial(_unpack, bucket, len(plan.pages.windows)), mesh)
@@ -67,6 +68,8 @@ def forward(
     hidden = model.hidden_states(token_ids, positions, StepContext(calls.attend, calls.recur, is_live))
     with jax.named_scope("sample"):
         logits = logits_at(model, hidden, row_tokens, mesh)
+        if extra := vocab_size - logits.shape[1]:  # a draft model's vocabulary may be padded differently
+            logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, extra, 0)])
         # A plain copy would get a GPU stream of its own, which cuts the step's command buffer in two.
         kept = jnp.where(is_live[:, None], hidden, 0)
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(

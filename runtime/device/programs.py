@@ -46,12 +46,14 @@ class Programs:
         keys: list[Key] = [("forward", bucket) for bucket in buckets]
         stages = ["record", "ban_words", "adjust", "truncate", "draw", "score"]
         others = ["score_prompt", "write_table", "load_slot", "allocate_histories", "load_history"]
-        if self._blueprint.max_logprobs > FEW_LOGPROBS:
+        if self._blueprint.is_draft:
+            stages, others = ["adjust", "truncate", "draw"], ["write_table", "load_slot"]
+        elif self._blueprint.max_logprobs > FEW_LOGPROBS:
             stages, others = [*stages, "score_wide"], [*others, "score_prompt_wide"]
         for num_rows in sorted({bucket.num_rows for bucket in buckets}):
             keys += [(stage, num_rows) for stage in stages]
         keys += [(name, None) for name in others]
-        if self._blueprint.options.host_cache_gb:
+        if self._blueprint.pool.num_host_pages:
             keys += [("read_pages", None), ("write_pages", None)]
         keys = [key for key in keys if key not in self._compiled]
         start = time.perf_counter()
@@ -102,6 +104,7 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
             bucket=bucket,
             mesh=target.mesh,
             interpret=target.interpret,
+            vocab_size=b.vocab_size,
         )
 
     outputs = StepOutputs._make([target.readable, target.by_rank, target.by_rank])

@@ -18,8 +18,10 @@ from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
 from pagejax.runtime.device.sampler import Scores, TokenTables
 from pagejax.runtime.device.setup.blueprint import Blueprint
+from pagejax.runtime.device.setup.draft import about_the_draft
 from pagejax.runtime.device.step_buffer import SCORE_ROWS, Bucket
 from pagejax.runtime.device.transfer import OUT_OF_RANGE, Pairs, in_chunks, to_devices
+from pagejax.runtime.device.weights import Weights
 from pagejax.runtime.values.sampling_params import LogitsProcessor
 
 
@@ -56,6 +58,7 @@ class PackedStep:
     history_loads: Sequence[tuple[int, int, Sequence[np.ndarray]]] = ()  # like `slot_loads`
     processors: Sequence[tuple[LogitsProcessor, list[list[int]]]] = ()  # in order, with each rank's rows
     adapters: AdapterChanges | None = None
+    is_draft: bool = False  # a step of the draft model
 
 
 class StepResult(NamedTuple):
@@ -72,20 +75,34 @@ class Runner:
         self.programs = Programs(blueprint)
         self._blueprint = blueprint
         self._by_rank, self._num_ranks = blueprint.target.by_rank, blueprint.target.num_ranks
-        self._host_tier = HostTier(blueprint) if blueprint.options.host_cache_gb else None
+        self._host_tier = HostTier(blueprint) if blueprint.pool.num_host_pages else None
         self._all_allowed: dict[int, jax.Array] = {}
         self._state: StepState
         self._tables: TokenTables
         self._histories: Histories | None = None
         self._bank: AdapterBank | None = None
         self.is_allocated = False
+        self.draft = _DraftRunner(blueprint.draft) if blueprint.draft else None
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.programs.compile_seconds + (self.draft.programs.compile_seconds if self.draft else 0)
+
+    @property
+    def decides_alone(self) -> bool:
+        """False where each process plans the same steps for itself, so that no plan may follow a clock."""
+        return not self._blueprint.target.mesh.is_multi_process
 
     def warm_up(self, show_progress: bool) -> None:
         self.programs.compile_all(show_progress)
+        if self.draft:
+            self.draft.warm_up(show_progress)
 
     def allocate(self) -> None:
         self._state, self._tables = self.programs["allocate", None]()
         self._bank = AdapterBank(self._blueprint, self.programs.__getitem__) if self._blueprint.bank else None
+        if self.draft:
+            self.draft.allocate()
         self.is_allocated = True
 
     def release(self) -> None:
@@ -96,6 +113,8 @@ class Runner:
                 array.delete()
             self._histories = self._bank = None
             self._all_allowed.clear()
+            if self.draft:
+                self.draft.release()
 
     def recover(self) -> None:
         """Allocates anew if a call that took the donated state failed or was interrupted."""
@@ -106,12 +125,19 @@ class Runner:
         except RuntimeError:
             self.release()
             self.allocate()
+        if self.draft:
+            self.draft.recover()
 
     def close(self) -> None:
         self.release()
         self._host_tier = None
+        if self.draft:
+            self.draft.weights.release()
 
     def launch(self, weights: StepWeights, step: PackedStep) -> StepResult:
+        """A step of the draft model runs with that model's weights instead."""
+        if step.is_draft and self.draft:
+            return self.draft.launch(self.draft.weights.for_step(), step)
         self._prepare(step)
         forward = self.programs["forward", step.bucket]
         arrays = weights + self._bank.arrays if self._bank else weights
@@ -193,3 +219,16 @@ class Runner:
 
     def _put(self, array: np.ndarray) -> Any:
         return to_devices(array, self._by_rank)
+
+
+class _DraftRunner(Runner):
+    """It owns its weights, which nobody updates."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        with about_the_draft(blueprint.options):
+            self.weights = Weights(blueprint.model, blueprint.step_form, blueprint.options.seed, None)
+
+    def allocate(self) -> None:
+        self.weights.restore()
+        super().allocate()

@@ -67,6 +67,10 @@ class _Leader(Runner):
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
+    @property
+    def decides_alone(self) -> bool:
+        return True
+
     def start(self) -> None:
         threading.Thread(target=self._keep_alive, name="pagejax-keep-alive", daemon=True).start()
         atexit.register(self.close)

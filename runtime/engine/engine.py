@@ -14,6 +14,7 @@ from pagejax.runtime.device.runner import Runner
 from pagejax.runtime.device.setup.blueprint import Blueprint, draw_up
 from pagejax.runtime.device.setup.startup import check_devices
 from pagejax.runtime.device.weights import Weights
+from pagejax.runtime.engine.speculation.draft_model import check_tokenizer
 from pagejax.runtime.engine.step_loop import StepLoop, make_router
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.chat import ChatFormat
@@ -96,6 +97,8 @@ class Engine:
         )
         self.front = front = Front(facts, router)
         self.tokenizer, self._outputs = front.tokenizer, front.outputs
+        if blueprint.draft and self.tokenizer:
+            check_tokenizer(blueprint.draft, self.tokenizer)
         self._check_processor = functools.partial(history.check_processor, blueprint)
 
         # Last, so that whatever can be refused has been before any weight is read.
@@ -212,7 +215,7 @@ class Engine:
 
     @property
     def compile_seconds(self) -> float:
-        return self.runner.programs.compile_seconds
+        return self.runner.compile_seconds
 
     @property
     def num_waiting(self) -> int:
@@ -282,6 +285,8 @@ class Engine:
         self.runner.release()
         if level == 2:
             self.weights.release()
+            if self.runner.draft:
+                self.runner.draft.weights.release()
 
     def wake_up(self) -> None:
         self._check_open()

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +18,11 @@ from pagejax.runtime.device.runner import StepResult
 from pagejax.runtime.device.sampler import NOT_FINITE, Scores
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import SCORE_ROWS
-from pagejax.runtime.engine.drafts import NgramDrafter
 from pagejax.runtime.engine.packing import Drafts
 from pagejax.runtime.engine.rows import NO_SAMPLE, Rows, plain_array
 from pagejax.runtime.engine.sample import Sample
 from pagejax.runtime.engine.scores import read_scores, with_own_choices
+from pagejax.runtime.engine.speculation.guesses import Guesses
 from pagejax.runtime.text.answers.thinking import request_grammar
 from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.values.messages import (
@@ -72,7 +72,7 @@ class Ledger:
         eos = request.eos_token_ids
         stop_token_ids = eos.union(params.stop_token_ids) if params.stop_token_ids else eos
         # A draft row would need the counts, or the mask, that the rows before it decide.
-        num_drafts = 0 if grammar or params.has_penalties else self._options.num_speculative_tokens
+        may_draft = self._options.num_speculative_tokens and not (grammar or params.has_penalties)
         self._never_admitted.add(request.request_id)
         self._num_ended_by[list(stop_token_ids)] += len(request.samples)
         for index, scheduled in enumerate(request.samples):
@@ -90,7 +90,7 @@ class Ledger:
                 bad_words=request.bad_words,
                 key=np.frombuffer(digest, "<i4").tolist(),
                 grammar=grammar.copy() if grammar and index else grammar,
-                drafter=NgramDrafter(num_drafts) if num_drafts else None,
+                guesses=Guesses(len(prompt) + scheduled.max_tokens) if may_draft else None,
                 num_scored=1 if index == 0 and params.prompt_logprobs is not None else len(prompt),
             )
 
@@ -155,17 +155,6 @@ class Ledger:
             )
         )
         return outcome
-
-    def next_drafts(self, new_tokens: Mapping[str, list[int]], verified: Drafts) -> dict[str, list[int]]:
-        """The drafts for the samples that have just advanced."""
-        drafts = {}
-        for sample_id, tokens in new_tokens.items():
-            if (sample := self.samples.get(sample_id)) and sample.drafter:
-                if sample_id in verified:
-                    sample.drafter.record(num_accepted=len(tokens) - 1)
-                if proposed := sample.drafter.propose(sample.history()):
-                    drafts[sample_id] = proposed
-        return drafts
 
     def _accept(self, sample: Sample, token: int, drafts: Drafts, outcome: Outcome) -> bool:
         """Whether this row's token is the sample's next."""

@@ -71,16 +71,15 @@ class Packer:
         for plan in plans:
             num_extra = sum([item.num_tokens - 1 for item in plan.scheduled.chunks])
             needed, decode_only = max(needed, len(plan.scheduled) + num_extra), decode_only and not num_extra
-        buckets = self._blueprint.batch.buckets
-        return next(b for b in buckets if b.decode_only == decode_only and b.num_tokens >= needed)
+        return self._blueprint.batch.bucket_for(needed, decode_only)
 
     def _admit(self, step: PackedStep, rank: int, slot: int, sample: Sample) -> None:
         vocab_size, at = self._blueprint.vocab_size, rank * self._num_slots + slot
-        needs = _needs(sample, vocab_size)
-        self._controls[at] = _controls(sample, slot, needs).encode()
+        needs = needs_of(sample, vocab_size)
+        self._controls[at] = controls_of(sample, slot, needs).encode()
         self._traits[:, at] = _traits(sample, needs)
         if needs & Needs.TABLES:
-            step.slot_loads.append((rank, slot, _token_tables(sample, vocab_size)))
+            step.slot_loads.append((rank, slot, token_tables(sample, vocab_size)))
         if needs & _HISTORY:
             row = history_row(sample.history(), sample.bad_words, self._blueprint.pool.max_model_len)
             step.history_loads = [*step.history_loads, (rank, slot, row)]
@@ -179,13 +178,7 @@ class Packer:
             start = (slot * num_parts + first_part) * width + index
             indices += range(start, start + len(ids) * width, width)
             pages += ids
-        num_fitting = min(len(pages), step.bucket.num_table_writes)
-        inputs.table_indices[:num_fitting], inputs.table_pages[:num_fitting] = (
-            indices[:num_fitting],
-            pages[:num_fitting],
-        )
-        inputs.table_indices[num_fitting:] = OUT_OF_RANGE
-        step.table_writes.append(list(zip(indices[num_fitting:], pages[num_fitting:], strict=True)))
+        pack_table_writes(step, inputs, indices, pages)
 
     def _pack_states(self, rank: int, inputs: StepInputs, plan: StepPlan) -> None:
         sources, targets = self._state_rows[rank].copy(), self._state_rows[rank]
@@ -194,13 +187,22 @@ class Packer:
         inputs.state_sources[:], inputs.state_targets[:] = sources[inputs.slots], targets[inputs.slots]
 
 
+def pack_table_writes(step: PackedStep, inputs: StepInputs, indices: list[int], pages: list[int]) -> None:
+    """The next rank's. What its buffer has no room for goes ahead of the step."""
+    num_fitting = min(len(pages), step.bucket.num_table_writes)
+    inputs.table_indices[:num_fitting] = indices[:num_fitting]
+    inputs.table_pages[:num_fitting] = pages[:num_fitting]
+    inputs.table_indices[num_fitting:] = OUT_OF_RANGE
+    step.table_writes.append(list(zip(indices[num_fitting:], pages[num_fitting:], strict=True)))
+
+
 def _traits(sample: Sample, needs: Needs) -> Traits:
     num_named = len(sample.params.logprob_token_ids or ())
     num_alternatives = 0 if num_named else sample.params.logprobs or 0
     return Traits(sample.number, needs, sample.is_watched, num_alternatives, num_named)
 
 
-def _needs(sample: Sample, vocab_size: int) -> Needs:
+def needs_of(sample: Sample, vocab_size: int) -> Needs:
     params = sample.params
     is_random = params.temperature >= _GREEDY_BELOW
     wanted = {
@@ -220,7 +222,7 @@ def _needs(sample: Sample, vocab_size: int) -> Needs:
     return Needs(sum(need for need, is_wanted in wanted.items() if is_wanted))
 
 
-def _controls(sample: Sample, slot: int, needs: Needs) -> Controls:
+def controls_of(sample: Sample, slot: int, needs: Needs) -> Controls:
     params, prompt_len = sample.params, len(sample.prompt_token_ids)
     return Controls(
         temperature=params.temperature if needs & Needs.DRAW else 0.0,
@@ -252,7 +254,7 @@ def processor_rows(
     return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 
-def _token_tables(sample: Sample, vocab_size: int) -> TokenTables:
+def token_tables(sample: Sample, vocab_size: int) -> TokenTables:
     marks = np.bincount(np.array(sample.token_ids, int), minlength=vocab_size).astype(np.int32) * ONE_OUTPUT
     marks[sample.prompt_token_ids] |= IN_PROMPT
     marks[list(sample.stop_token_ids)] |= IS_STOP

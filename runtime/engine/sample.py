@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pagejax.runtime.engine.drafts import NgramDrafter
+from pagejax.runtime.engine.speculation.guesses import Guesses
 from pagejax.runtime.text.answers.thinking import ThinkingGrammar
 from pagejax.runtime.text.grammar import Grammar
 from pagejax.runtime.values.messages import Ended
@@ -25,14 +25,14 @@ class Sample:
     bad_words: tuple[tuple[int, ...], ...]
     key: tuple[int, int]  # of its random numbers
     grammar: Grammar | ThinkingGrammar | None
-    drafter: NgramDrafter | None
+    guesses: Guesses | None  # if it may have drafts
     num_scored: int  # the prompt tokens that have their logprobs, or need none
     is_open: bool = True  # a step in flight may outlive it
 
     @property
     def is_watched(self) -> bool:
         """Whether each of its tokens needs a look. Of the others', only those that may be a stop token do."""
-        return bool(self.grammar or self.drafter)
+        return self.grammar is not None
 
     @property
     def token_ids(self) -> Sequence[int]:

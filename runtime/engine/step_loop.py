@@ -15,9 +15,10 @@ from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.weights import Weights
 from pagejax.runtime.engine.adapters import Adapters
 from pagejax.runtime.engine.ledger import Ledger, Outcome
-from pagejax.runtime.engine.packing import Drafts, Packer, processor_rows
+from pagejax.runtime.engine.packing import Packer, processor_rows
 from pagejax.runtime.engine.rows import Rows
 from pagejax.runtime.engine.scores import wanted_ids
+from pagejax.runtime.engine.speculation.speculator import Round, Speculator
 from pagejax.runtime.engine.timing.pacer import Pacer
 from pagejax.runtime.engine.trace import TraceWriter
 from pagejax.runtime.text.grammar import GrammarCompiler
@@ -35,7 +36,7 @@ class _Flight(NamedTuple):
 
     plans: tuple[StepPlan, ...]
     launched: tuple[StepResult, Rows] | None  # None if no rank had anything to run
-    drafts: Drafts
+    round: Round
     uses_grammar: bool
     weight_version: int
     start_time: float
@@ -58,7 +59,7 @@ class StepLoop:
         self._ledger = Ledger(blueprint, grammars)
         self.adapters = Adapters(blueprint, lambda: self.router)
         self._in_flight: _Flight | None = None
-        self._drafts: dict[str, list[int]] = {}  # proposed after the latest commit
+        self._speculator = Speculator(blueprint, runner)
         buckets = [BucketCost(bucket.num_tokens, bucket.decode_only) for bucket in blueprint.batch.buckets]
         options = blueprint.options
         self._pacer = Pacer(router.config, buckets) if options.max_inter_token_ms else None
@@ -87,7 +88,7 @@ class StepLoop:
         for sample_id in sample_ids:
             self.router.abort(sample_id)
             self._ledger.close(sample_id)
-            self._drafts.pop(sample_id, None)
+            self._speculator.wanted.pop(sample_id, None)
 
     def take_updates(self) -> list[Update]:
         updates, self._ledger.updates = self._ledger.updates, []
@@ -102,10 +103,10 @@ class StepLoop:
     def step(self) -> None:
         """Commits one step, and may leave the next in flight. Any error but Unavailable needs a `reset`."""
         weights = self.ready_weights()
-        current = self._in_flight or self._launch(weights, self._drafts)
+        current = self._in_flight or self._launch(weights)
         # A grammar's mask and a draft both follow from the token that is still on the device.
-        overlap = self._blueprint.options.overlap_steps and not current.uses_grammar and not self._drafts
-        self._in_flight = self._launch(weights, {}) if overlap else None
+        overlap = self._blueprint.options.overlap_steps and not current.uses_grammar
+        self._in_flight = self._launch(weights) if overlap and not self._speculator.wanted else None
         self._commit(current)
 
     def commit_in_flight(self) -> None:
@@ -116,14 +117,15 @@ class StepLoop:
     def preempt_all(self) -> None:
         """The open samples keep their tokens, and compute their KV again."""
         self.commit_in_flight()
-        self._drafts = {}
+        self._speculator.forget()
         self.router.preempt_all()
 
     def reset(self) -> None:
         """Forgets every sample and starts from an empty cache, whatever state an interruption left."""
         self._ledger.clear()
         self.router = Router(self.router.config, self._blueprint.target.num_ranks)
-        self._in_flight, self._drafts = None, {}
+        self._in_flight = None
+        self._speculator.forget()
         self.adapters.forget_slots()
         self._runner.recover()
 
@@ -136,16 +138,17 @@ class StepLoop:
         totals = {each.name: self._ledger.totals[each.name] for each in dataclasses.fields(EngineStats)[2:]}
         return EngineStats(num_waiting=load.num_waiting, ranks=load.ranks, **totals)
 
-    def _launch(self, weights: StepWeights, drafts: Drafts) -> _Flight:
-        start = time.monotonic(), self._runner.programs.compile_seconds
+    def _launch(self, weights: StepWeights) -> _Flight:
+        start = time.monotonic(), self._runner.compile_seconds
         version = self._weights.version + self.adapters.num_replacements
         if self._pacer:
             self.router.step_cost = self._pacer.cost
-        plans = self.router.schedule({name: len(tokens) for name, tokens in drafts.items()})
+        plans = self.router.schedule(self._speculator.wanted)
         self._ledger.record_plans(plans)
         if not any(plan.scheduled for plan in plans):
-            return _Flight(plans, None, drafts, False, version, *start)
-        step, rows = self._packer.pack(plans, self._ledger.samples, drafts)
+            return _Flight(plans, None, Round({}), False, version, *start)
+        round_ = self._speculator.draft(plans, self._ledger.samples)
+        step, rows = self._packer.pack(plans, self._ledger.samples, round_.drafts)
         if self._blueprint.bank:
             step.adapters = self.adapters.changes(plans)
         if uses_grammar := bool(step.needs & Needs.GRAMMAR):
@@ -158,7 +161,7 @@ class StepLoop:
             asking = rows.where(rows.traits.needs & Needs.PROCESSORS.value, self._ledger.numbered)
             step.processors = processor_rows(asking, len(plans), step.bucket.num_rows)
         result = self._runner.launch(weights, step)
-        return _Flight(plans, (result, rows), drafts, uses_grammar, version, *start)
+        return _Flight(plans, (result, rows), round_, uses_grammar, version, *start)
 
     def _allowed_tokens(self, rows: Rows) -> np.ndarray:
         allowed = np.full((len(rows.slots), -(-self._blueprint.vocab_size // 32)), -1, np.int32)
@@ -170,7 +173,7 @@ class StepLoop:
         ledger, router = self._ledger, self.router
         is_awaited = bool(flight.launched and ledger.samples)
         sampled, decoded, ends = (
-            ledger.record_result(*flight.launched, flight.drafts, flight.weight_version)
+            ledger.record_result(*flight.launched, flight.round.drafts, flight.weight_version)
             if flight.launched and ledger.samples  # else nobody is left to wait for it
             else Outcome({}, None, [])
         )
@@ -183,11 +186,11 @@ class StepLoop:
         for ended in ends:
             router.abort(ended.sample_id)
             ledger.close(ended.sample_id, ended)
+        is_typical = is_awaited and flight.compile_seconds == self._runner.compile_seconds
         if self._blueprint.options.num_speculative_tokens:
-            self._drafts = ledger.next_drafts(sampled, flight.drafts)
-        self._note_time(
-            flight, is_awaited and flight.compile_seconds == self._runner.programs.compile_seconds
-        )
+            start_time = flight.start_time if is_typical else None
+            self._speculator.review(flight.plans, flight.round, sampled, ledger.samples, start_time)
+        self._note_time(flight, is_typical)
 
     def _note_time(self, flight: _Flight, is_typical: bool) -> None:
         timed = flight.start_time, time.monotonic(), flight.plans, is_typical

@@ -45,10 +45,17 @@ def load_pretrained(name_or_folder: str | Path) -> Any:
         return load(view)
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return bool(_vocabulary_files(folder))
+
+
+def _vocabulary_files(folder: Path) -> set[str]:
+    return {path.name for pattern in _VOCABULARIES for path in folder.glob(pattern) if path.is_file()}
+
+
 def _check_has_vocabulary(folder: Path) -> None:
     """Without these files, transformers would make up a tokenizer of a few tokens, or one without merges."""
-    names = {path.name for pattern in _VOCABULARIES for path in folder.glob(pattern) if path.is_file()}
-    if not names:
+    if not (names := _vocabulary_files(folder)):
         raise ValueError(
             "it holds no tokenizer: no tokenizer.json, tokenizer.model, tekken.json or vocab.json."
         )

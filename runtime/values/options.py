@@ -1,6 +1,7 @@
 """The engine's options, declared once for `LLM(...)` and for the binary's flags. Imports no JAX."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pagejax.errors import check_bool, check_float, check_int
 from pagejax.runtime.values import vllm_settings
+from pagejax.runtime.values.speculation import SpeculativeConfig
 from pagejax.scheduler.checks import check_tenant_weights
 from pagejax.scheduler.config import POLICIES, POLICY_OPTIONS
 
@@ -123,9 +125,9 @@ class EngineOptions:
     overlap_steps: bool = _option(
         True, bool, "Plan and dispatch the next step while one runs.", alias="async_scheduling"
     )
-    num_speculative_tokens: int = _option(0, int, "Draft tokens per step, by n-gram lookup. 0 is off.", low=0)
+    num_speculative_tokens: int = _option(0, int, "The most drafts per request and step. 0 is off.", low=0)
     speculative_config: Mapping[str, Any] | None = _option(
-        None, dict, 'JSON: {"method": "ngram", "num_speculative_tokens": N} is the same as the above.'
+        None, dict, 'JSON: {"model": M, "num_speculative_tokens": N} drafts with M, and not by n-gram lookup.'
     )
     trace_file: str | None = _option(None, str, "Write the steps and the scheduler's reasons for Perfetto.")
 
@@ -160,11 +162,13 @@ class EngineOptions:
                 object.__setattr__(self, field.name, _checked(field, value))
         if not self.model:
             raise ValueError("model is required: a hub id, a Hugging Face folder or an Orbax folder.")
-        if self.speculative_config:
-            count = check_int("num_speculative_tokens", vllm_settings.num_drafts(self.speculative_config), 1)
-            if self.num_speculative_tokens not in (0, count):
-                raise ValueError("num_speculative_tokens differs from that of speculative_config. Give one.")
-            object.__setattr__(self, "num_speculative_tokens", count)
+        speculation = self.speculation
+        object.__setattr__(self, "num_speculative_tokens", speculation.num_speculative_tokens)
+        if speculation.model and self.max_inter_token_ms:
+            raise ValueError(
+                "max_inter_token_ms does not work with a draft model, whose time the promise does not count. "
+                "Leave one out, or draft with n-grams."
+            )
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
         if self.reasoning_parser and self.skip_tokenizer_init:
             raise ValueError("reasoning_parser reads text, so it cannot go with skip_tokenizer_init.")
@@ -196,6 +200,10 @@ class EngineOptions:
             raise ValueError("Give tokenizer or skip_tokenizer_init, not both.")
         if self.num_pages and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
             raise ValueError("Give num_pages or gpu_memory_utilization, not both: each sizes the KV cache.")
+
+    @functools.cached_property
+    def speculation(self) -> SpeculativeConfig:
+        return SpeculativeConfig.parse(self.speculative_config or {}, self.num_speculative_tokens)
 
     @property
     def is_multi_process(self) -> bool:

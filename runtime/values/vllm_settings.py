@@ -127,17 +127,3 @@ def advice(name: str) -> str | None:
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return text
     return None
-
-
-def num_drafts(config: Mapping[str, Any]) -> Any:
-    """`num_speculative_tokens` of a speculative_config."""
-    rest = {key: value for key, value in config.items() if value is not None}
-    methods = {rest.pop(key) for key in ("method", "model") if isinstance(rest.get(key), str)}
-    if not methods or methods - {"ngram", "[ngram]"}:
-        raise ValueError('speculative_config takes only "method": "ngram", which needs no second model.')
-    for key in ("prompt_lookup_min", "prompt_lookup_max"):
-        if rest.pop(key, None) is not None:
-            _logger.info("%s changes nothing: matches of 2 to 6 tokens are tried, as they pay.", key)
-    if rest.keys() != {"num_speculative_tokens"}:
-        raise ValueError(f"speculative_config needs num_speculative_tokens, and no more; got {sorted(rest)}.")
-    return rest["num_speculative_tokens"]

@@ -21,6 +21,12 @@ def small_llm(folder, **options):
     return LLM(folder, **SMALL | options)
 
 
+def with_drafts(count=3, **config):
+    """The options of an engine that always drafts: a tiny model's timings would decide nothing repeatably."""
+    source = {} if "model" in config else {"method": "ngram"}
+    return {"speculative_config": {"num_speculative_tokens": count, "adaptive": False} | source | config}
+
+
 def prompt(seed, length):
     return np.random.RandomState(seed).randint(0, 256, length).tolist()
 

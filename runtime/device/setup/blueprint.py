@@ -15,6 +15,7 @@ from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
 from pagejax.runtime.device.setup import memory, sizing, states
 from pagejax.runtime.device.setup.cache_plan import CachePlan
+from pagejax.runtime.device.setup.draft import DraftPlan, plan_draft, share_pages
 from pagejax.runtime.device.setup.mesh import make_mesh
 from pagejax.runtime.device.setup.target import Target, choose_target
 from pagejax.runtime.device.weights import by_name, bytes_to_place
@@ -34,15 +35,14 @@ class Blueprint:
     cache: CachePlan
     pool: memory.Pool
     num_states: int  # rows of recurrent state on each rank
+    vocab_size: int  # of the logits
+    draft: "Blueprint | None" = None
+    is_draft: bool = False
 
     @property
     def max_logprobs(self) -> int:
         wanted = self.options.max_logprobs
         return self.vocab_size if wanted == -1 else min(wanted, self.vocab_size)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.model.source.shape.vocab_size
 
     @property
     def table_width(self) -> int:
@@ -74,8 +74,8 @@ class Blueprint:
             f"{target.platform}, {'interpreted ' * target.interpret}{target.backend} attention, "
             f"max_model_len {pool.max_model_len}, {pool.num_pages} pages of {self.cache.page_size} tokens "
             f"a rank ({pool.num_pages * self.cache.page_bytes / memory.GB:.2f} GB a device)"
-            + f", {self.num_states} recurrent states ({state_gb:.2f} GB)"
-            * bool(self.num_states)
+            + f", {self.num_states} recurrent states ({state_gb:.2f} GB)" * bool(self.num_states)
+            + f", drafts from {self.options.speculation.model}" * bool(self.draft)
         )
 
 
@@ -118,12 +118,14 @@ def draw_up(
     slots = options.max_loras, options.max_lora_rank, options.lora_target_modules
     bank = BankForm(model, step_form, target.dtype, *slots) if options.enable_lora else None
     batch = sizing.batch_sizes(options, target, wanted_len)
+    draft = plan_draft(options, target, source.shape, batch, wanted_len)
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)
     taken = {
         "other arrays": in_use,
         "weights": bytes_to_place(model.abstract_params, params, step_form),
         "adapter slots": bank.shard_bytes if bank else 0,
+        "the draft model": draft.num_bytes if draft else 0,
         "activations": memory.activation_bytes(options, source.shape, batch.buckets[-1], target.dtype),
         "a dequantised weight": memory.dequantized_bytes(module.params),
     }
@@ -132,11 +134,13 @@ def draw_up(
         module.layer_caches, target, module.layout, batch.page_size, wanted_len, budget.pages_wanted
     )
     states.check_options(options, cache)
+    if draft:
+        share_pages(cache, draft)
     num_seqs, num_states = states.size_states(budget, cache, batch.max_num_seqs)
     batch = sizing.resized(batch, options, target, num_seqs, len(cache.pages.windows))
     budget = dataclasses.replace(budget, taken=taken | {"recurrent states": num_states * cache.state_bytes})
     pool = memory.size_pool(budget, cache, batch, wanted_len)
-    return Blueprint(
+    blueprint = Blueprint(
         options=options,
         target=target,
         model=model,
@@ -146,4 +150,21 @@ def draw_up(
         cache=cache,
         pool=pool,
         num_states=num_states,
+        vocab_size=source.shape.vocab_size,
+    )
+    return dataclasses.replace(blueprint, draft=_of_draft(blueprint, draft)) if draft else blueprint
+
+
+def _of_draft(own: Blueprint, draft: DraftPlan) -> Blueprint:
+    """Its logits are over the model's vocabulary, so that both draw with the same random numbers."""
+    num_ids = own.pool.num_pages * len(own.cache.pages.windows)
+    return dataclasses.replace(
+        own,
+        model=draft.model,
+        step_form=draft.step_form,
+        bank=None,
+        batch=draft.batch,
+        cache=draft.cache,
+        pool=memory.Pool(num_ids, 0, min(own.pool.max_model_len, draft.max_model_len)),
+        is_draft=True,
     )

@@ -46,6 +46,7 @@ class CachePlan:
             pages_wanted,
         )
         self.page_bytes = self.pages.page_bytes  # on one device
+        self.max_pool_pages = self.pages.max_pool_pages
 
         self._arrays: list[StateArray] = []
         self.pools_of: dict[int, slice] = {}  # where each recurrent layer's are among the buffers
@@ -57,6 +58,12 @@ class CachePlan:
         rows = [self._pool(array, 1) for array in self._arrays]
         # Of one sequence, on one device.
         self.state_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in rows)
+
+    def make_room_for(self, draft: "CachePlan") -> None:
+        """Counts a draft model's KV as part of each page. It has a row for every id that a part can get."""
+        num_parts = len(self.pages.windows)
+        self.page_bytes += num_parts * draft.page_bytes
+        self.max_pool_pages = min(self.max_pool_pages, draft.max_pool_pages // num_parts)
 
     @property
     def page_spec(self) -> PartitionSpec:

@@ -102,7 +102,8 @@ def size_pool(budget: Budget, cache: CachePlan, batch: BatchSizes, wanted_len: i
         _logger.warning(
             "max_model_len is clamped from %d to the KV cache's %d tokens.", wanted_len, num_tokens
         )
-    num_host_pages = _num_host_pages(options.host_cache_gb, cache.page_bytes * options.tensor_parallel_size)
+    host_page_bytes = cache.pages.page_bytes * options.tensor_parallel_size  # without a draft model's KV
+    num_host_pages = _num_host_pages(options.host_cache_gb, host_page_bytes)
     return Pool(num_pages, num_host_pages, min(wanted_len, num_tokens))
 
 
@@ -163,10 +164,10 @@ def _does_not_fit(budget: Budget, cache: CachePlan, num_fitting: int) -> str:
 def _most_useful(budget: Budget, cache: CachePlan, batch: BatchSizes, max_model_len: int) -> int:
     """Where the default pool stops though memory is left."""
     if budget.platform != "cpu":
-        return cache.pages.max_pool_pages
+        return cache.max_pool_pages
     full_batch = batch.max_num_seqs * cache.pages_for(max_model_len)
     allowed = budget.most_by_default // max(1, cache.page_bytes)
-    return max(1, min(allowed, 4 * full_batch, cache.pages.max_pool_pages))
+    return max(1, min(allowed, 4 * full_batch, cache.max_pool_pages))
 
 
 def _num_host_pages(size_gb: float, page_bytes: int) -> int:

@@ -16,6 +16,9 @@ class BatchSizes(NamedTuple):
     page_size: int
     buckets: tuple[Bucket, ...]
 
+    def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
+        return next(b for b in self.buckets if b.decode_only == decode_only and b.num_tokens >= num_tokens)
+
 
 def wanted_model_len(options: EngineOptions, shape: ModelShape) -> int:
     """The context, before the cache's size has its say."""

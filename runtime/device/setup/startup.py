@@ -32,10 +32,12 @@ def check_devices(blueprint: Blueprint) -> None:
     """On an accelerator, holds the kernel to the reference on a small batch for each kind of layer."""
     if warning := unused_accelerator_warning(blueprint.target.platform):
         _logger.warning("%s", warning)
+    blueprints = [blueprint, blueprint.draft] if blueprint.draft else [blueprint]
     if blueprint.target.platform != "cpu":
-        check_kernel(blueprint)
+        for each in blueprints:
+            check_kernel(each)
     # So that a wrong setting or a missing compiler shows before the first request.
-    elif cpu_build.is_enabled() and quantized_in(blueprint.model.abstract_params):
+    elif cpu_build.is_enabled() and any(quantized_in(each.model.abstract_params) for each in blueprints):
         cpu_build.is_enabled(cpu_build.QUANTIZED)
 
 

@@ -14,6 +14,7 @@ from tests.support.engines import (
     prompt,
     small_llm,
     tokens_of,
+    with_drafts,
 )
 from tests.support.mixed_model import HYBRID, mixed_model
 
@@ -98,9 +99,9 @@ def test_a_preempted_request_resumes_from_its_last_snapshot(hybrid):
         (("latent", "wide", "state"), {"tensor_parallel_size": 2, "host_cache_gb": 0.001}),
         (
             ("full", "window", "long_window"),
-            {"num_speculative_tokens": 3, "host_cache_gb": 0.001, "num_pages": 12},
+            with_drafts() | {"host_cache_gb": 0.001, "num_pages": 12},
         ),
-        (("window", "window"), {"num_speculative_tokens": 3, "num_pages": 8}),
+        (("window", "window"), with_drafts() | {"num_pages": 8}),
         (("state",), {"overlap_steps": False}),
     ],
     ids=lambda value: "-".join(value),

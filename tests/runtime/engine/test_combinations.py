@@ -10,14 +10,13 @@ import pytest
 
 from pagejax import SamplingParams, StructuredOutputsParams
 from pagejax.models import load_model
-from tests.support.engines import drain, generate, prompt, small_llm
+from tests.support.engines import drain, generate, prompt, small_llm, with_drafts
 from tests.support.quantized import dequantized
 from tests.support.tiny import write_tiny_checkpoint
 
 ENGINE_CHOICES = {
     "data_parallel_size": [1, 2],
     "tensor_parallel_size": [1, 2],
-    "num_speculative_tokens": [0, 3],
     "overlap_steps": [False, True],
     "host_cache_gb": [0, 0.001],
     "fuse_weights": [False, True],
@@ -25,6 +24,14 @@ ENGINE_CHOICES = {
 }
 # By seed: a window, and a recurrent state. The other seeds get Llama.
 FAMILIES = {2: "gpt_oss", 3: "qwen3_5_text"}
+# By seed: what drafts, and whether their number follows the clock. A recurrent state refuses drafts.
+DRAFTS = {
+    0: ("ngram", False),
+    1: ("model", False),
+    2: ("model", False),
+    4: ("model", True),
+    5: ("ngram", True),
+}
 PATTERN = "[x-z#]{3,8}!"
 
 
@@ -70,8 +77,11 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
     if family := FAMILIES.get(seed):
         folder = write_tiny_checkpoint(tmp_path, family)
         dense = load_model(folder)
-    if family == "qwen3_5_text":
-        options["num_speculative_tokens"] = 0  # which a recurrent state refuses
+    if seed in DRAFTS:
+        source, adaptive = DRAFTS[seed]
+        options |= with_drafts(
+            adaptive=adaptive, **{"model": folder, "quantization": "int4"} if source == "model" else {}
+        )
     engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
     if options["quantization"] or family:
         llm = small_llm(folder, num_pages=128, params=dequantized(engine.params))
@@ -85,6 +95,7 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
             engine.update_params(dense.params, keep_kv=rng.random() < 0.5)
     finished |= drain(engine)
     assert engine.stats().num_preemptions and engine.stats().num_cached_tokens
+    assert engine.stats().num_draft_tokens or seed not in DRAFTS or adaptive
     for index, (token_ids, params) in enumerate(requests):
         assert content(finished[str(index)]) == content(generate(llm, token_ids, params)[0]), (
             options,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pagejax import InvalidRequestError, SamplingParams, StructuredOutputsParams
-from pagejax.runtime.engine.drafts import NgramDrafter
+from pagejax.runtime.engine.speculation.ngram import NgramDrafter
 from tests.support.engines import (
     assert_greedy,
     drain,
@@ -19,6 +19,7 @@ from tests.support.engines import (
     prompt,
     small_llm,
     tokens_of,
+    with_drafts,
 )
 
 NUM_RANKS = min(2, jax.device_count())
@@ -108,7 +109,7 @@ def test_good_drafts_earn_shorter_matches_until_misses_use_that_up():
 
 @pytest.mark.slow
 def test_speculation_changes_no_token_and_poisons_no_page(folder, llm, dense):
-    speculating = small_llm(folder, num_pages=24, num_speculative_tokens=3, data_parallel_size=NUM_RANKS)
+    speculating = small_llm(folder, num_pages=24, data_parallel_size=NUM_RANKS, **with_drafts())
     few = dict.fromkeys((5, 6), 30.0)  # so that the text repeats itself, though not always
     params = [
         greedy(40, logit_bias=few, logprobs=1),

@@ -17,6 +17,7 @@ from tests.support.engines import (
     prompt,
     small_llm,
     tokens_of,
+    with_drafts,
 )
 
 
@@ -185,7 +186,7 @@ def test_many_rows_on_two_ranks_with_drafts(folder, llm):
         return logits.at[(history.token_ids[history.length - 1] + 1) % 4].add(50.0)
 
     sizes = {"max_num_seqs": 12, "max_num_batched_tokens": 32, "num_pages": 256}
-    wide = small_llm(folder, data_parallel_size=2, num_speculative_tokens=3, **sizes)
+    wide = small_llm(folder, data_parallel_size=2, **sizes, **with_drafts())
     params = [
         greedy(14, logits_processors=[cycle], bad_words=[[3, 0, 1, 2, 3, 0, 1][: 5 + n % 3]])
         for n in range(22)

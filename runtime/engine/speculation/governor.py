@@ -1,0 +1,261 @@
+"""How many drafts pay, from how often they were accepted and how long steps took. It reads no clock.
+
+A *round* is a step with drafts. Its gain is the time that plain steps would have taken for its extra tokens,
+less the time that it added. Rounds run while a gain is expected, and one is tried now and then when none is.
+Two accounts bound the loss where the expectation is wrong, and each is refilled by a share of the time.
+"""
+
+import bisect
+import collections
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_LOSS_SHARE = 0.01  # of the engine's time, for rounds and catching up that turn out not to pay
+_LOOK_SHARE = 0.005  # and for looking for drafts in vain
+# These three are in plain steps.
+_MOST_DEBT = 8
+_MOST_OVERDRAFT = 64
+_MOST_SAVINGS = 512
+
+_ROUNDS_PER_PLAIN_STEP = 64  # whose time changes as the contexts grow
+_STEPS_REMEMBERED = 1024
+_TRIAL_DEPTH = 3
+_FIRST_TRIALS = 4  # follow each other at once, so that one miss does not stand for long
+_HORIZON = 256  # the most tokens that a request is expected to have left, since it may stop early
+_FREE_LAG = 8  # what a draft model misses in a few plain steps
+_PRIOR_WEIGHT = 4
+
+
+@dataclasses.dataclass(slots=True)
+class Acceptance:
+    """Of drafts whose predecessors were all accepted. Old rounds fade."""
+
+    memory: float = 0.9
+    hits: float = 0.0
+    tries: float = 0.0
+
+    def add(self, num_accepted: int, num_drafts: int) -> None:
+        self.hits = self.memory * self.hits + num_accepted
+        self.tries = self.memory * self.tries + min(num_accepted + 1, num_drafts)
+
+    def rate(self, prior: float) -> float:
+        return (self.hits + _PRIOR_WEIGHT * prior) / (self.tries + _PRIOR_WEIGHT)
+
+
+class Candidate(NamedTuple):
+    """A sample that could have drafts in the next step."""
+
+    id: str
+    rank: int
+    acceptance: Acceptance
+    max_drafts: int
+    num_left: int  # of the tokens that it may generate
+    lag: int = 0  # the tokens that a draft model has to read first
+    is_begun: bool = False  # that reading is, so it is not given up half way
+
+
+class Load(NamedTuple):
+    num_decodes: int  # of all ranks
+    most_decodes: int  # of one
+
+
+class Times:
+    """Seconds by size: the median of the last few, and a line through those for a size that has none."""
+
+    def __init__(self) -> None:
+        self.typical: dict[int, float] = {}
+        self._recent: dict[int, collections.deque[float]] = {}
+        self._fresh: set[int] = set()
+
+    def add(self, size: int, seconds: float) -> None:
+        recent = self._recent.setdefault(size, collections.deque(maxlen=5))
+        recent.append(seconds)
+        self.typical[size] = statistics.median_low(recent)  # a busy machine only ever adds time
+        self._fresh.add(size)
+
+    def forget_stale(self) -> None:
+        """Those not added to since the last call, so that a size which once seemed slow gets another try."""
+        for size in self.typical.keys() - self._fresh:
+            del self.typical[size], self._recent[size]
+        self._fresh = set()
+
+    def at(self, size: int, floor: tuple[int, float] = (0, 0.0)) -> float:
+        """`floor` is a size and a time that come before all others."""
+        if size in self.typical:
+            return max(self.typical[size], floor[1])
+        points = [floor, *sorted(point for point in self.typical.items() if point[0] > floor[0])]
+        if len(points) == 1:  # at worst, the time grows as the size does
+            return floor[1] * size / max(floor[0], 1)
+        above = bisect.bisect(points, (size, 0.0), 1)
+        first = points[1] if not floor[0] and len(points) > 2 else floor
+        (x0, y0), (x1, y1) = points[above - 1 : above + 1] if above < len(points) else (first, points[-1])
+        return max(y0 + max(y1 - y0, 0.0) * (size - x0) / (x1 - x0), floor[1])
+
+
+class Governor:
+    def __init__(self, decode_sizes: Sequence[int], mixed_sizes: Sequence[int], has_model: bool) -> None:
+        """The sizes are the tokens of the engine's buckets."""
+        self._decode_sizes, self._mixed_sizes, self._has_model = decode_sizes, mixed_sizes, has_model
+        self._plain, self._mixed, self._passes = Times(), Times(), Times()
+        self._acceptance = Acceptance(memory=0.98)
+        self._num_steps = self._num_rounds = 0
+        self._plain_at: dict[int, int] = {}  # by size, the number of rounds when it was last timed
+        self._debt = 0.0  # what rounds have lost of late
+        self._savings = 0.0  # what all speculation has gained; it pays for catching up
+        self._rest = 0.0  # the time until the next look
+
+    def add_step(self, num_tokens: int, decode_only: bool, seconds: float) -> None:
+        """A step of the model, without any draft model's time. `num_tokens` is the fullest rank's."""
+        times, size = self._plain if decode_only else self._mixed, self._size(num_tokens, decode_only)
+        times.add(size, seconds)
+        if decode_only:
+            self._plain_at[size] = self._num_rounds
+        typical = times.typical[size]  # so that a pause of the caller's earns nothing
+        self._debt = max(self._debt - _LOSS_SHARE * typical, 0.0)
+        self._savings += _LOSS_SHARE * typical
+        self._rest -= typical
+        self._num_steps += 1
+        if not self._num_steps % _STEPS_REMEMBERED:
+            self._mixed.forget_stale()
+
+    def add_pass(self, num_tokens: int, seconds: float) -> None:
+        """One run of the draft model."""
+        self._passes.add(_power_of_two(num_tokens), seconds)
+
+    def add_verdict(self, acceptance: Acceptance, num_accepted: int, num_drafts: int) -> None:
+        acceptance.add(num_accepted, num_drafts)
+        self._acceptance.add(num_accepted, num_drafts)
+
+    def add_round(
+        self,
+        load: Load,
+        num_tokens: tuple[int, int],
+        passes: Sequence[int],
+        num_drafting: int,
+        num_accepted: int,
+    ) -> None:
+        """Books a round at the typical times, which a stall of the machine does not move.
+
+        Args:
+          num_tokens: of the fullest rank, without its drafts and with them.
+          passes: the tokens of each run of the draft model. The first may include catching up.
+          num_drafting: the most samples with drafts on one rank.
+        """
+        if (floor := self._floor(load)) is None:
+            return
+        without, with_drafts = (self._mixed.at(self._size(count, False), floor) for count in num_tokens)
+        without = without if num_tokens[0] > load.most_decodes else floor[1]
+        drafting = list(map(self._pass_seconds, passes))
+        catching_up = max(drafting[0] - self._pass_seconds(num_drafting), 0.0) if drafting else 0.0
+        gain = num_accepted * floor[1] / load.num_decodes - max(with_drafts - without, 0.0) - sum(drafting)
+        self._debt = max(self._debt - gain - catching_up, 0.0)
+        self._savings = min(self._savings + gain, _MOST_SAVINGS * floor[1])
+        self._num_rounds += 1
+
+    def add_catch_up(self, num_tokens: int) -> None:
+        """A run of the draft model that made no drafts."""
+        self._savings -= self._pass_seconds(num_tokens)
+
+    def add_vain_look(self, load: Load, seconds: float) -> None:
+        if floor := self._floor(load):
+            self._rest = min(seconds, floor[1]) / _LOOK_SHARE
+
+    def may_look(self, load: Load) -> bool:
+        """Whether `choose` might choose anyone. It costs nothing for each request."""
+        if self._rest > 0 or (floor := self._floor(load)) is None:
+            return False
+        is_fresh = self._num_rounds - self._plain_at[floor[0]] < _ROUNDS_PER_PLAIN_STEP
+        return is_fresh and self._debt < _MOST_DEBT * floor[1]
+
+    def choose(self, load: Load, candidates: Sequence[Candidate]) -> dict[str, int]:
+        """The number of drafts, by id. Only for a load that `may_look` allows."""
+        floor = self._floor(load)
+        assert floor is not None
+        self._savings = min(self._savings, _MOST_SAVINGS * floor[1])
+        chosen = {}
+        if self._passes.typical or not self._has_model:
+            affordable = self._affordable(candidates, -_MOST_OVERDRAFT * floor[1])
+            chosen = self._best_round(load, floor, affordable) if affordable else {}
+        if not chosen and (not self._debt or self._num_rounds < _FIRST_TRIALS):
+            chosen = self._trial(floor[1] / load.num_decodes, self._affordable(candidates, 0.0))
+        return chosen
+
+    def _affordable(self, candidates: Sequence[Candidate], least_savings: float) -> Sequence[Candidate]:
+        if self._savings >= least_savings:
+            return candidates
+        return [each for each in candidates if each.lag <= _FREE_LAG or each.is_begun]
+
+    def _best_round(
+        self, load: Load, floor: tuple[int, float], candidates: Sequence[Candidate]
+    ) -> dict[str, int]:
+        """Of all depths and buckets, the one with the most tokens a second, if that beats a plain step."""
+        by_rank: dict[int, list[tuple[list[float], Candidate]]] = {}
+        max_depth, prior = max(each.max_drafts for each in candidates), self._acceptance.rate(0.5)
+        for each in candidates:
+            worth = self._worth(each, each.acceptance.rate(prior), max_depth, floor[1] / load.num_decodes)
+            if worth[-1] > 0:
+                by_rank.setdefault(each.rank, []).append((worth, each))
+        most = max(map(len, by_rank.values()), default=0)
+        by_place = np.zeros((most + 1, max_depth))
+        for own in by_rank.values():
+            own.sort(key=lambda pair: -pair[0][-1])
+            by_place[1 : len(own) + 1] += [worth for worth, _ in own]
+        extra_tokens = by_place.cumsum(0).tolist()  # by how many draft on each rank, and by depth
+
+        best_rate, best = load.num_decodes / floor[1], (0, 0)
+        for size in self._mixed_sizes[bisect.bisect(self._mixed_sizes, load.most_decodes) :]:
+            verifying, num_spare = self._mixed.at(size, floor), size - load.most_decodes
+            for depth in range(1, max_depth + 1):
+                if count := min(num_spare // depth, most):
+                    seconds = verifying + depth * self._pass_seconds(count)
+                    rate = (load.num_decodes + extra_tokens[count][depth - 1]) / seconds
+                    if rate > best_rate:
+                        best_rate, best = rate, (count, depth)
+            if num_spare >= most * max_depth:
+                break
+        count, depth = best
+        return {each.id: min(depth, each.max_drafts) for own in by_rank.values() for _, each in own[:count]}
+
+    def _worth(self, each: Candidate, rate: float, max_depth: int, token_seconds: float) -> list[float]:
+        """The extra tokens of a round at each depth, less that round's part of the cost of catching up."""
+        cost = self._catch_up_seconds(each) / token_seconds / min(each.num_left, _HORIZON)
+        worth, extra = [], 0.0
+        for depth in range(1, max_depth + 1):
+            extra += rate**depth if depth <= each.max_drafts else 0.0
+            worth.append(extra - cost * (1 + extra))
+        return worth
+
+    def _trial(self, token_seconds: float, candidates: Sequence[Candidate]) -> dict[str, int]:
+        """One sample, to learn from: the cheapest, and then the least known, of those that could ever pay."""
+        hopeful = [
+            each
+            for each in candidates
+            if 2 * self._catch_up_seconds(each) <= token_seconds * min(each.num_left, _HORIZON)
+        ]
+        if not hopeful:
+            return {}
+        each = min(hopeful, key=lambda each: (max(each.lag, _FREE_LAG), each.acceptance.tries))
+        return {each.id: min(_TRIAL_DEPTH, each.max_drafts)}
+
+    def _catch_up_seconds(self, each: Candidate) -> float:
+        return self._passes.at(each.lag) if each.lag > _FREE_LAG else 0.0
+
+    def _pass_seconds(self, num_tokens: int) -> float:
+        return self._passes.at(_power_of_two(num_tokens))
+
+    def _floor(self, load: Load) -> tuple[int, float] | None:
+        """The size and the time of a plain step at this load, if one has been timed."""
+        size = self._size(load.most_decodes, True)
+        return (size, self._plain.typical[size]) if load.num_decodes and size in self._plain.typical else None
+
+    def _size(self, num_tokens: int, decode_only: bool) -> int:
+        sizes = self._decode_sizes if decode_only else self._mixed_sizes
+        return sizes[bisect.bisect_left(sizes, num_tokens)]
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
