@@ -26,17 +26,17 @@ class Speculator:
     def __init__(self, blueprint: Blueprint, runner: Runner) -> None:
         self.wanted: dict[str, int] = {}  # the drafts to ask the scheduler for, after the latest commit
         config, buckets = blueprint.options.speculation, blueprint.batch.buckets
-        self._max_drafts = config.num_speculative_tokens
+        self._max_drafts, self._max_tokens = config.num_speculative_tokens, buckets[-1].num_tokens
         self._model = DraftModel(blueprint.draft, runner) if blueprint.draft else None
         sizes = ([each.num_tokens for each in buckets if each.decode_only is kind] for kind in (True, False))
         self._governor = Governor(*sizes, has_model=bool(self._model))
         self._is_adaptive = config.adaptive and runner.decides_alone
         self._looked_up: dict[str, list[int]] = {}
-        self._last_end: float | None = None  # of the latest step, unless the engine has been idle since
+        self._last_end = 0.0  # of the latest step
 
     def forget(self) -> None:
         """For when every sample has lost its pages."""
-        self.wanted, self._last_end = {}, None
+        self.wanted = {}
         if self._model:
             self._model.forget()
 
@@ -65,7 +65,10 @@ class Speculator:
         load = Load(sum(decodes), max(decodes))
         if start_time is not None:
             # From end to end: a step with drafts overlaps with nothing, so the caller's time counts too.
-            seconds = now - (self._last_end or start_time) - sum(each.seconds for each in round_.passes)
+            # Only before an admission can the engine have been idle.
+            admits = any(item.admitted for plan in plans for item in plan.scheduled.chunks)
+            start = max(self._last_end, start_time) if admits else self._last_end
+            seconds = now - start - sum(each.seconds for each in round_.passes)
             decode_only = all(count == len(plan.scheduled) for count, plan in zip(total, plans, strict=True))
             governor.add_step(max(total), decode_only, seconds)
             for each in dict.fromkeys(round_.passes):
@@ -75,10 +78,10 @@ class Speculator:
             governor.add_round(load, (max(plain), max(total)), passes, max(drafting), num_accepted)
         elif passes:
             governor.add_catch_up(passes[0])
-        self.wanted, self._last_end = {}, now if samples else None
+        self.wanted, self._last_end = {}, now
         if not self._is_adaptive:
             self._want({each.id: each.max_drafts for each in self._candidates(plans, samples)}, samples)
-        elif governor.may_look(load):
+        elif max(plain) < self._max_tokens and governor.may_look(load):  # a full step seldom comes alone
             self._want(governor.choose(load, self._candidates(plans, samples)), samples)
             if not self.wanted:
                 governor.add_vain_look(load, time.monotonic() - now)
