@@ -95,12 +95,14 @@ class Rank:
         """Says whether `job` can enter and whom that would evict (S3, S5). Changes nothing."""
         if self._refused and self._refused[0] is job and self._refused[1] not in self.pool.page_of:
             return None
+        # Only a request that returns to its own rank evicts its equals (S3, D3).
+        bound = job.order if job.rank == self.index else (job.order[0], math.inf)
+        if not self._free_slots and job.adapter is None and self.running[-1].order < bound:
+            return None  # a shortcut, since under load nearly every rank answers so
         if self.adapters.is_closed_to(job):
             return None
         job.use_version(self.adapters.versions.get(job.adapter, 0))
         running, unseated = self.running, self.adapters.victims_for(job)
-        # Only a request that returns to its own rank evicts its equals (S3, D3).
-        bound = job.order if job.rank == self.index else (job.order[0], math.inf)
         first_victim = bisect.bisect(running, bound, key=by_order)
         num_staying = first_victim - bisect.bisect(unseated, bound, key=by_order)  # at the least
         if num_staying == self.config.max_num_seqs:

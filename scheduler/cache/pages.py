@@ -11,7 +11,7 @@ from pagejax.scheduler.plan import NO_PAGE, PartIds
 
 
 class PagePool:
-    """Every page is in exactly one of `free`, `idle` (cached, held by nobody) and `holders`.
+    """Every page is in exactly one of `free`, `idle` (cached, held by nobody) and `owner_of`.
 
     A held page is owned by its first holder in the order. Evicting a tail of the order therefore frees
     exactly the pages that the tail owns, and nobody has to count them.
@@ -26,7 +26,9 @@ class PagePool:
         self.free = list(reversed(range(config.num_parts)))
         # Least recently used first. A page that a step in flight still fills maps to its place in a table.
         self.idle: OrderedDict[int, tuple[Table, int] | None] = OrderedDict()
-        self.holders: dict[int, list[Job]] = {}  # in order
+        # Not a list for every page, which the garbage collector would have to walk.
+        self.owner_of: dict[int, Job] = {}
+        self._sharers: dict[int, list[Job]] = {}  # the later holders, in order, of the pages that have any
         self.num_available = config.num_parts  # free or idle
         self.page_of: dict[bytes, int] = {}
         self.claims: dict[bytes, list[Job]] = {}  # who is computing the page with this key, in order
@@ -40,8 +42,8 @@ class PagePool:
     def owners(self, pages: list[int]) -> Counter[Job]:
         """How many parts of these pages each request owns."""
         counts: Counter[Job] = Counter()
-        for page in filter(self.holders.__contains__, pages):
-            counts[self.holders[page][0]] += len(self._parts_of(page))
+        for page in filter(self.owner_of.__contains__, pages):
+            counts[self.owner_of[page]] += len(self._parts_of(page))
         return counts
 
     def acquire(self, job: Job, num_cached: int) -> None:
@@ -163,41 +165,49 @@ class PagePool:
             if count > 1:
                 self._parts[page] = parts
             del free[-count:]
-        self.holders[page] = [job]
+        self.owner_of[page] = job
         self.num_available -= count
         job.num_owned_parts += count
         return page
 
     def _share(self, page: int, job: Job, table: Table, index: int) -> None:
-        holders, count = self.holders.get(page), table.span.num_parts
+        owner, count = self.owner_of.get(page), table.span.num_parts
         if table.span.first_part:
             self._unplanned.setdefault(job, []).append((index, table.span.first_part, self._parts_of(page)))
-        if holders is None:
+        if owner is None:
             del self.idle[page]
-            self.holders[page] = [job]
+            self.owner_of[page] = job
             self.num_available -= count
             job.num_owned_parts += count
-        elif holders[-1].order < job.order:
-            holders.append(job)
+            return
+        sharers = self._sharers.setdefault(page, [])
+        if job.order < owner.order:
+            sharers.insert(0, owner)
+            self._hand_over(page, job, count)
+        elif not sharers or sharers[-1].order < job.order:
+            sharers.append(job)
         else:
-            bisect.insort(holders, job, key=by_order)
-            if holders[0] is job:
-                holders[1].num_owned_parts -= count
-                job.num_owned_parts += count
+            bisect.insort(sharers, job, key=by_order)
+
+    def _hand_over(self, page: int, job: Job, num_parts: int) -> None:
+        self.owner_of[page].num_owned_parts -= num_parts
+        self.owner_of[page] = job
+        job.num_owned_parts += num_parts
 
     def _let_go(self, job: Job, table: Table, indices: range) -> None:
         num_written, count = self._num_written(job), table.span.num_parts
         for index in indices:
             page = table.pages[index]
-            holders = self.holders[page]
-            if holders[0] is job:
-                job.num_owned_parts -= count
-                if len(holders) > 1:
-                    holders[1].num_owned_parts += count
-            holders.remove(job)
-            if holders:
+            if sharers := self._sharers.get(page):
+                if self.owner_of[page] is job:
+                    self._hand_over(page, sharers.pop(0), count)
+                else:
+                    sharers.remove(job)
+                if not sharers:
+                    del self._sharers[page]
                 continue
-            del self.holders[page]
+            del self.owner_of[page]
+            job.num_owned_parts -= count
             self.num_available += count
             if page in self._key_of:
                 self.idle[page] = None

@@ -52,7 +52,7 @@ def find_prefix(job: Job, pool: PagePool, states: StatePool | None) -> Prefix:
 
 def num_needed(job: Job, prefix: Prefix, pool: PagePool) -> int:
     """By how much admitting `job` would lower `pool.num_available`."""
-    total = -pool.count_parts(list(filter(pool.holders.__contains__, prefix.pages)))
+    total = -pool.count_parts(list(filter(pool.owner_of.__contains__, prefix.pages)))
     for span in pool.spans:
         first = span.first_page(prefix.num_expected * span.page_size)
         num_awaited = prefix.num_expected - max(first, prefix.num_cached)

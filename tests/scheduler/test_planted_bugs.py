@@ -75,7 +75,7 @@ def published_after_reuse(patch):
     def whoever_holds_it(self, job, num_pages):
         keys = job.keys(self.config.page_size)[:num_pages]
         for page, key in zip(job.tables[0].pages, keys if job.publishes else [], strict=False):
-            if page in self.holders and page not in self._key_of:
+            if page in self.owner_of and page not in self._key_of:
                 self._enter(page, key)
         publish(self, job, num_pages)
 
