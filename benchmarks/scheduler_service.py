@@ -33,8 +33,11 @@ def promise() -> None:
     print("A promise of 40 ms; prompts of 16,000 tokens on average, all at once")
     arrivals = synthetic_workload(60, math.inf, input_len=16000, output_len=256)
     runs = {f"budget {n}": run(arrivals, max_num_batched_tokens=n) for n in (2048, 512, 384, 320, 256)}
-    for name, result in (runs | {"promise": run(arrivals, max_inter_token_ms=40)}).items():
+    own = run(arrivals, max_inter_token_ms=40)
+    for name, result in (runs | {"promise": own}).items():
         print(f"  {name}: {result.output_tokens_per_second:.0f} tokens/s, gap {in_ms(result.token_gaps[0])}")
+    best = max(r.output_tokens_per_second for r in runs.values() if percentile(r.token_gaps[0], 99) <= 0.048)
+    print(f"  over the best budget that keeps it: {own.output_tokens_per_second / best:.2f} (target: 0.9)")
 
 
 def fair() -> None:
@@ -43,7 +46,8 @@ def fair() -> None:
         "priority": {},
         "fair": {"policy": "fair"},
         "fair, no overlap": {"policy": "fair", "overlap": False},
-        "fair, promise of 30 ms": {"policy": "fair", "max_inter_token_ms": 30},
+        "fair, 64 slots, 25 ms": {"policy": "fair", "max_num_seqs": 64, "max_inter_token_ms": 25},
+        "fair, 64 slots, 15 ms": {"policy": "fair", "max_num_seqs": 64, "max_inter_token_ms": 15},
     }
     for lengths in ({"input_len": 512}, {"input_len": 128, "length_spread": 0}):
         print(f"A tenant sends 5 requests a second ({lengths}) beside one that queues 2,000")
