@@ -16,7 +16,7 @@ from tests.support.tiny import tiny_config, write_json
     ("family", "overrides", "message"),
     [
         ("llama", {"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM.*register_model"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
+        ("llama", {"architectures": ["LlamaForQuestionAnswering"]}, "Unknown architecture"),
         ("qwen2", {"architectures": ["FSDPLlamaForCausalLM"]}, "Unknown architecture"),
         ("llama", {"architectures": ["MyLlamaForCausalLM"], "auto_map": {"a": "b"}}, "Unknown architecture"),
         ("gemma3_text", {"text_config": {"quantization_config": {"bits": 4}}}, "quant_method is missing"),

@@ -84,7 +84,8 @@ def test_a_row_without_a_choice_is_flagged_alone(truncate, temperature):
 
 def test_scores_equal_a_full_sort():
     logits, tokens = random_logits(3), np.array([5, VOCAB - 1, 300])
-    scores, expected = jax.jit(sampler.score)(logits, tokens), log_softmax(logits.astype(np.float64))
+    scores = jax.jit(sampler.score, static_argnums=2)(logits, tokens, 20)
+    expected = log_softmax(logits.astype(np.float64))
     order = np.argsort(-expected)
     np.testing.assert_array_equal(scores.top_ids, order[:, :20])
     np.testing.assert_array_equal(scores.rank, (order == tokens[:, None]).argmax(-1) + 1)

@@ -37,7 +37,7 @@ from tests.support.engines import ROOT, assert_greedy, drain, generate, greedy, 
         ("stop", {"a": 1}),
         ("stop_token_ids", 5),
         ("stop_token_ids", ""),
-        ("logprobs", 21),
+        ("logprobs", -2),
         ("repetition_penalty", 0),
         ("frequency_penalty", 10**400),
         ("logit_bias", {1: math.nan}),
@@ -120,7 +120,9 @@ def test_engine_options(folder, options, message):
 
 
 def test_an_unknown_option_is_named(folder):
-    with pytest.raises(TypeError, match="Unknown engine option enable_eplb"):
+    with pytest.raises(TypeError, match="Unknown engine option enable_magic"):
+        LLM(folder, enable_magic=True)
+    with pytest.raises(TypeError, match="lacks vLLM's option enable_eplb"):
         LLM(folder, enable_eplb=True)
 
 
@@ -136,7 +138,7 @@ def test_one_batch_limit_yields_to_the_other(folder):
 
 def test_a_wrong_kernel_stops_the_start(folder, monkeypatch):
     attend = xla_backend.attend
-    monkeypatch.setattr(xla_backend, "attend", lambda q, *rest: attend(1.1 * q, *rest))
+    monkeypatch.setattr(xla_backend, "attend", lambda q, *rest, **named: attend(1.1 * q, *rest, **named))
     # A page size of its own, so that no other test shares the traces of the wrong kernel.
     blueprint = draw_up(EngineOptions(model=folder, attention_backend="xla", page_size=128))
     with pytest.raises(ValueError, match="attention backend is wrong"):
