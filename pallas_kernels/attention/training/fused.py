@@ -36,8 +36,11 @@ def cudnn(
     scoring: Scoring,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
-    window = None if scoring.window is None or scoring.window >= q.shape[1] else (scoring.window - 1, 0)
-    return jax.nn.dot_product_attention(
+    length = q.shape[1]
+    window = None if scoring.window is None or scoring.window >= length else (scoring.window - 1, 0)
+    # JAX refuses the gradient at an odd length.
+    q, k, v = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(
         q,
         k,
         v,
@@ -46,6 +49,7 @@ def cudnn(
         local_window_size=window,
         implementation=implementation,
     )
+    return out[:, :length]
 
 
 def splash_serves(q: jax.Array, v: jax.Array) -> bool:

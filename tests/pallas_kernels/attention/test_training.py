@@ -107,6 +107,15 @@ def test_what_cudnn_is_asked_for():
     check(attention, PADDED, scoring)
 
 
+def test_jax_accepts_cudnns_gradient_at_an_odd_length(monkeypatch):
+    """JAX checks the shapes as it traces, which needs no card once it believes in one."""
+    for name, answer in {"check_cudnn_version": 91000, "check_compute_capability": True}.items():
+        monkeypatch.setattr(f"jax._src.cudnn.fused_attention_stablehlo.{name}", lambda *_, a=answer: a)
+    x = jax.ShapeDtypeStruct((2, LENGTH, 2, 64), jnp.bfloat16)
+    gradient = jax.grad(lambda x: fused.cudnn(x, x, x, Scoring(0.1, 100, None)).sum().astype(jnp.float32))
+    assert jax.eval_shape(gradient, x).shape == x.shape
+
+
 @pytest.mark.slow
 def test_splash_interpreted():
     scoring = Scoring(0.1, 270, 3.0)
