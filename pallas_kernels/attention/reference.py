@@ -40,12 +40,12 @@ def attend(
         if sliding_window:  # what no query sees may be anything
             num_seen = len(tokens) + sliding_window - 1
             page_ids, offsets = page_ids[-num_seen:], offsets[-num_seen:]
-        queries = q[tokens].astype(np.float64).swapaxes(0, 1).reshape(*by_kv_head, len(tokens), q.shape[2])
+        queries = q[tokens].astype(np.float64).swapaxes(0, 1).reshape(*by_kv_head, q.shape[2])
         keys, values = (
-            pages[page_ids, offsets].astype(np.float64).swapaxes(0, 1)[:, None]
-            for pages in (k_pages, v_pages)
+            pages[page_ids, offsets].astype(np.float64).swapaxes(0, 1) for pages in (k_pages, v_pages)
         )
-        scores = queries @ keys.swapaxes(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = queries @ keys.swapaxes(1, 2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = scores.reshape(*by_kv_head, len(tokens), len(offsets))
         if soft_cap is not None:
             scores = soft_cap * np.tanh(scores / soft_cap)
         positions = np.arange(len(offsets))
@@ -54,7 +54,8 @@ def attend(
         top = np.maximum(scores.max(-1, keepdims=True), sink)
         weights = np.exp(scores - top)
         weights /= weights.sum(-1, keepdims=True) + np.exp(sink - top)
-        out[tokens] = (weights @ values).reshape(q.shape[1], len(tokens), -1).swapaxes(0, 1)
+        mixed = weights.reshape(*by_kv_head, len(offsets)) @ values
+        out[tokens] = mixed.reshape(q.shape[1], len(tokens), -1).swapaxes(0, 1)
     return out
 
 

@@ -85,11 +85,13 @@ def _random_input(random, weight, sizes, num_rows):
     group = weight.activation_group or size_in
     codes = random.integers(-15, 16, (num_rows, size_in // group, group)).astype(np.float64)
     inputs = 1.02 * codes
-    codes[..., 5] = inputs[..., 5] = 127 if weight.activations == "int8" else 448  # which settles the scale
+    # The peak settles the scale. It comes late, since Hopper cuts each FP8 term to 14 bits of the sum so far.
+    peak = group - 5
+    codes[..., peak] = inputs[..., peak] = 127 if weight.activations == "int8" else 448
     scales = 2.0 ** random.integers(-3, 1, (*codes.shape[:2], 1))
     if weight.input_scale is not None:
         scales[: sizes.sum()] = np.repeat(weight.input_scale, sizes)[:, None, None]
-        inputs[..., 5] *= 2  # beyond the range
+        inputs[..., peak] *= 2  # beyond the range
     rounded, x = ((each * scales).reshape(num_rows, size_in) for each in (codes, inputs))
-    rounded[0, np.arange(size_in) != 5] = x[0, np.arange(size_in) != 5] = 0
+    rounded[0, np.arange(size_in) != peak] = x[0, np.arange(size_in) != peak] = 0
     return rounded, x
