@@ -1,5 +1,7 @@
 """The quantised products, compiled for each chip, and a 70B model on one card."""
 
+import re
+
 import jax
 import pytest
 from jax.sharding import SingleDeviceSharding
@@ -72,6 +74,19 @@ def test_many_rows_meet_fp8_in_cublas():
 def test_on_a_tpu(target, name):
     with target.tracing():
         trace_product(PROBLEMS[name], SingleDeviceSharding(target.devices()[0]), "tpu").lower().compile()
+
+
+@on_h100
+@with_mosaic
+def test_an_h100s_default_step_has_mosaics_int4_products_in_its_one_launch(tmp_path, monkeypatch):
+    monkeypatch.setattr("jax._src.mesh.abstract_device_from", lambda _: CARDS[CARD])
+    config = shapes.LLAMA_8B | {"num_hidden_layers": 2}
+    engine = shapes.blueprint(tmp_path, config, H100, quantization="int4", fuse_weights=True)
+    compiled = shapes.lower_step(engine, engine.batch.buckets[0]).compile({"xla_dump_to": str(tmp_path)})
+    [thunks] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"(?m)^\d+: (\w+)", thunks.read_text()) == ["kCommandBuffer"]
+    calls = [op for op in hlo.instructions(compiled) if 'custom_call_target="mosaic_gpu' in op.text]
+    assert (engine.target.backend, len(calls)) == ("triton", 2 * 4)
 
 
 @on_h100

@@ -21,7 +21,7 @@ from pagejax.pallas_kernels.matmul.quantized.weight import Weight
 _SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # in 4 bits, twice an H100's L2
 _LAYERS = 8  # in a chain, which hides the host
 # On either side of `choice.MANY_ROWS`.
-_ROWS = {"int4": (1, 64, 512, 1024), "fp8": (1, 64, 128), "fp8_blocks": (1, 2048)}
+_ROWS = {"int4": (1, 64, 512, 1024, 2048), "fp8": (1, 32, 64), "fp8_blocks": (1, 2048)}
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Target:
     mesh: Mesh  # ("data", "tensor"), perhaps of compile-only devices
     platform: str
     backend: str
+    dialect: str  # of a GPU's other kernels: the backend's, or "auto" to let each take its best
     interpret: bool
     dtype: np.dtype
     cache_dtype: np.dtype
@@ -62,7 +63,7 @@ class Target:
         precision = "highest" if self.dtype == jnp.float32 else "default"
         with (
             jax.set_mesh(self.mesh),
-            gpu.attention_backend(self.backend),
+            gpu.attention_backend(self.dialect),
             jax.default_matmul_precision(precision),
             jax.enable_x64(False),
             jax.numpy_rank_promotion("allow"),
@@ -92,10 +93,12 @@ def choose_target(options: EngineOptions, mesh: Mesh, checkpoint_dtype: np.dtype
     platform = mesh.devices.flat[0].platform
     dtype = auto_dtype(platform, checkpoint_dtype) if options.dtype == "auto" else jnp.dtype(options.dtype)
     backend = choose_backend(options.attention_backend, platform, options.page_size, dtype)
+    is_open = platform == "gpu" and options.attention_backend == "auto" and backend == gpu.preferred_dialect()
     return Target(
         mesh=mesh,
         platform=platform,
         backend=backend,
+        dialect="auto" if is_open else backend,
         interpret=_choose_interpret(options.interpret, backend, platform, mesh.size),
         dtype=dtype,
         cache_dtype={"auto": dtype, "int8": INT8, "fp8": FP8}[options.kv_cache_dtype],

@@ -107,11 +107,14 @@ def test_many_rows_meet_fp8_in_xla(form):
 @pytest.mark.parametrize(
     ("card", "backend", "problem", "expected"),
     [
-        ("a100", "triton", ("fp8", 512, 256, 64), "triton"),
+        ("a100", "triton", ("fp8", 256, 256, 64), "triton"),
         ("l40s", "triton", ("fp8", 512, 256, 64), "xla in fp8"),
         ("l40s", "triton", ("fp8_blocks", 512, 256, 128), "triton in fp8"),
         ("h100", "triton", ("int4", 8, 256, 64), "triton"),
-        ("h100", "triton", ("int4", 2048, 256, 64), "xla"),
+        ("h100", "triton", ("int4", 512, 256, 64), "xla"),
+        ("h100", "auto", ("fp8", 8, 256, 64), "triton in fp8"),
+        ("a100", "auto", ("int4", 8, 256, 64), "triton"),
+        pytest.param("h100", "auto", ("int4", 1024, 256, 64), "mosaic", marks=needs("mosaic")),
         ("h100", "triton", ("fp8", 8, 256, 64, 0, jnp.float32), "xla"),
         pytest.param("h100", "mosaic", ("fp8", 8, 576, 64), "triton in fp8", marks=needs("mosaic")),
         pytest.param("h100", "mosaic", ("int4", 8, 256, 50), "triton", marks=needs("mosaic")),
