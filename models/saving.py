@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pagejax.models import exporting
-from pagejax.models.causal_lm import Params, flatten, unflatten
+from pagejax.models.causal_lm import Params, flatten, unflatten, variables
 from pagejax.models.decoder import Decoder
 from pagejax.models.families.heads import POOLING_FILES
 from pagejax.models.loading import staging
@@ -56,6 +56,8 @@ def save_checkpoint(
         raise ValueError("This module has no config.json to save. Name a folder with one as hf_config_path.")
     target, config = target_folder(directory), source.config
     module, family = build_abstract_module(config)
+    if any(name.endswith(".lora_a") for name in flatten(params).keys() - variables(module).keys()):
+        raise ValueError("These params hold an adapter. Save it with save_lora, or use merge_lora first.")
     module.with_params(params)  # refuses a tree that could not be loaded again
     weights = flatten(params)
     check_floats(weights, "the params tree")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,15 +88,18 @@ class StepForm:
         return self._module.with_params(unflatten(jax.tree.unflatten(self._structure, weights)))
 
 
-def can_fuse(module: CausalLM) -> TypeGuard[Decoder]:
-    return type(module) is Decoder
+def can_fuse(module: CausalLM) -> bool:
+    """Fusing builds the module anew, so it must be a built-in one that nobody has changed."""
+    return type(module) is Decoder and _kinds(module) == _kinds(
+        nnx.eval_shape(lambda: Decoder(module.config))
+    )
 
 
 def _fused_module(module: CausalLM, public: dict[str, Any]) -> CausalLM:
-    if not can_fuse(module):
+    if type(module) is not Decoder:
         raise ValueError("fuse_weights is for the built-in families. Leave it out for a model of your own.")
     config, layout = module.config, module.layout
-    if _kinds(module) != _kinds(nnx.eval_shape(lambda: Decoder(config))):
+    if not can_fuse(module):
         raise ValueError("fuse_weights would undo the changes to this module's layers. Leave it out.")
     # KV heads that are too few to shard are replicated, and cannot join the sharded queries.
     fuse_qkv = layout.num_shards("kv_heads") == layout.num_shards("heads") and _can_join(public, ".qkvz_proj")

@@ -16,13 +16,15 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from pagejax.errors import UnavailableError, check_int
+from pagejax.errors import UnavailableError, check_int, refuse
 from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
-from pagejax.runtime.values.outputs import RequestOutput, since
+from pagejax.runtime.values.outputs import PoolingRequestOutput, RequestOutput, since
+from pagejax.runtime.values.pooling import PoolingParams
 from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:  # these import JAX, and the server answers /health before that
+    from pagejax.models import CausalLM
     from pagejax.runtime.engine.engine import Engine
     from pagejax.runtime.text.intake import Prompt
     from pagejax.runtime.text.tokenizer import Tokenizer
@@ -125,16 +127,17 @@ class AsyncLLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Engine,
+        model: str | os.PathLike[str] | CausalLM | Engine,
         *,
         max_waiting_requests: int | None = None,
         **options: Any,
     ) -> None:
         if max_waiting_requests is not None:
             check_int("max_waiting_requests", max_waiting_requests, 1)
-        if isinstance(model, str | os.PathLike):
-            from pagejax.runtime.llm import LLM
+        from pagejax.models import CausalLM
+        from pagejax.runtime.llm import LLM
 
+        if isinstance(model, str | os.PathLike | CausalLM):
             model = LLM(model, **options).engine
             if model.is_multi_process:
                 model.close()
@@ -224,6 +227,19 @@ class AsyncLLM:
                         bound.read_whole(sample)
                 yield since(earlier, output) if is_delta else output
                 earlier = output
+
+    async def encode(
+        self, prompt: Prompt, pooling_params: PoolingParams, request_id: str | None = None, **keywords: Any
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields one output, of the task that `pooling_params` names. It takes the keywords of `generate`."""
+        if not isinstance(pooling_params, PoolingParams):
+            refuse("pooling_params", "a PoolingParams", pooling_params)
+        name = uuid.uuid4().hex if request_id is None else request_id
+        prepare = self.engine.prepare_request
+        request = await asyncio.to_thread(prepare, name, prompt, pooling_params, **keywords)
+        with self.submit([request], final_only=True) as stream:
+            async for output in stream:
+                yield PoolingRequestOutput.of(output)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.engine.get_tokenizer()

@@ -1,21 +1,24 @@
-"""Offline generation."""
+"""Offline generation, embedding and scoring."""
 
 import contextlib
+import dataclasses
 import itertools
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from pagejax.errors import InvalidRequestError
-from pagejax.models import Params
+from pagejax.errors import InvalidRequestError, refuse
+from pagejax.models import CausalLM, Params
 from pagejax.models.lora.adapters import Adapter
 from pagejax.runtime.device import processes
+from pagejax.runtime.device.setup.blueprint import describe_module
 from pagejax.runtime.device.setup.mesh import devices_and_sizes
+from pagejax.runtime.device.weights import AnyParams, as_params
 from pagejax.runtime.engine.engine import Engine
 from pagejax.runtime.engine.shared import SharedEngine
 from pagejax.runtime.text.chat import Chat
@@ -25,7 +28,8 @@ from pagejax.runtime.values.engine_args import EngineArgs
 from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
-from pagejax.runtime.values.outputs import RequestOutput
+from pagejax.runtime.values.outputs import PoolingRequestOutput, RequestOutput
+from pagejax.runtime.values.pooling import PoolingParams
 from pagejax.runtime.values.sampling_params import SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -38,7 +42,7 @@ class LLM:
         outputs = llm.generate(["Hello", "Once upon a time"], SamplingParams(temperature=0, max_tokens=32))
 
     Args:
-      model: a hub id, a Hugging Face folder or an Orbax folder.
+      model: a hub id, a Hugging Face folder, an Orbax folder, or a module as it is now.
       params: weights to use instead of the model's own. They are never donated or changed.
       mesh: the devices to run on, under any axis names. By default, those of `params`.
       **options: the engine options of docs/options.md.
@@ -46,14 +50,21 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | CausalLM,
         *,
-        params: Params | None = None,
+        params: AnyParams | None = None,
         mesh: jax.sharding.Mesh | None = None,
         **options: Any,
     ) -> None:
+        module = model if isinstance(model, CausalLM) else None
+        if module is not None:
+            params = module if params is None else params
+            model = module.origin.folder if module.origin else type(module).__name__
+        params = None if params is None else as_params(params)
         devices, sizes = devices_and_sizes(mesh, params, options)
-        self.engine = Engine(EngineOptions.from_keywords(model=model, **options | sizes), params, devices)
+        checked = EngineOptions.from_keywords(model=model, **options | sizes)
+        source = None if module is None else describe_module(module, checked)
+        self.engine = Engine(checked, params, devices, source=source)
         self._shared = SharedEngine(self.engine)
         self._request_ids = map(str, itertools.count())
 
@@ -119,7 +130,7 @@ class LLM:
         processes.check_same(
             {
                 "the prompts": [request.prompt_token_ids for request in requests],
-                "sampling_params": [request.params for request in requests],
+                "sampling_params": [(request.params, request.pooling) for request in requests],
                 "logits_processors": [
                     [getattr(each, "__qualname__", type(each)) for each in r.params.logits_processors or ()]
                     for r in requests
@@ -176,6 +187,37 @@ class LLM:
                 bound.read_whole(sample)
         return outputs
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's last hidden state, in `outputs.embedding`. It takes the keywords of `generate`."""
+        return self._pool("embed", prompts, pooling_params, keywords)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Like `embed`, for a model with a score head: `outputs.logits`, and `outputs.probs` from them."""
+        return self._pool("classify", prompts, pooling_params, keywords)
+
+    def _pool(
+        self, task: Literal["embed", "classify"], prompts: Any, params: Any, keywords: dict[str, Any]
+    ) -> list[PoolingRequestOutput]:
+        batch = _as_batch(prompts)
+        own: list[Any] = []
+        for each in _per_prompt("pooling_params", PoolingParams() if params is None else params, len(batch)):
+            if not isinstance(each, PoolingParams) or each.task not in (None, task):
+                refuse("pooling_params", f"a PoolingParams for the task {task!r}", each)
+            own.append(dataclasses.replace(each, task=task))
+        return list(map(PoolingRequestOutput.of, self.generate(batch, own, **keywords)))
+
     def get_default_sampling_params(self) -> SamplingParams:
         """Those that the model's generation_config.json asks for."""
         return SamplingParams(**self.engine.generation_defaults)
@@ -189,9 +231,10 @@ class LLM:
         with self._shared.turn() as engine:
             return engine.params
 
-    def update_params(self, params: Params, *, keep_kv: bool = False) -> None:
+    def update_params(self, params: AnyParams, *, keep_kv: bool = False) -> None:
         """Swaps the weights, resharding and casting them as needed. A wrong key or shape changes nothing.
 
+        `params` may also be a module or its `nnx.state`.
         Other threads' open requests compute their KV again, or with `keep_kv` go on from what they have.
         """
         with self._shared.turn() as engine:
@@ -213,10 +256,16 @@ class LLM:
         with self._shared.turn() as engine:
             return engine.remove_lora(lora_int_id)
 
-    def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes the weights, config and tokenizer as an Orbax folder that `LLM` opens on any mesh."""
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        overwrite: bool = False,
+        *,
+        format: Literal["orbax", "huggingface"] = "orbax",
+    ) -> None:
+        """Writes the weights, config and tokenizer as a folder. transformers opens the second format."""
         with self._shared.turn() as engine:
-            engine.save(directory, overwrite)
+            engine.save(directory, overwrite, format=format)
 
     def reset_prefix_cache(self) -> None:
         with self._shared.turn() as engine:

@@ -29,13 +29,19 @@ class StepState(NamedTuple):
     caches: tuple[Any, ...]  # the buffers of a CachePlan; plain tuples are quicker to dispatch
     page_table: Any  # int32 [slots, parts * max_pages]; a step brings only the entries that changed
     last_tokens: Any  # int32 [slots], so that a step can start before the host has seen them
-    hidden: Any  # [max tokens, hidden], of the latest step, for prompt logprobs
+    hidden: Any  # [max tokens, hidden], of the latest step, for prompt logprobs and pooling
 
 
 class StepOutputs(NamedTuple):
     tokens: jax.Array  # int32 [rows], the greedy choice
     logits: jax.Array  # float32 [rows, vocab]
     rows: jax.Array  # int32 [rows, NUM_CONTROLS], for the sampler's stages
+    experts: jax.Array | None = None  # int16 [tokens, layers, per_token], if they were asked for
+
+
+class PooledRows(NamedTuple):
+    hidden: jax.Array  # float32 [rows, hidden]
+    scores: jax.Array | None  # float32 [rows, labels], if the model has a score head
 
 
 def per_rank(function: F, mesh: Mesh) -> F:
@@ -56,6 +62,7 @@ def forward(
     bucket: Bucket,
     mesh: Mesh,
     interpret: bool,
+    with_experts: bool = False,
     vocab_size: int,
 ) -> tuple[StepState, StepOutputs]:
     """One step of all ranks. Only the kernels and the bookkeeping are per shard; XLA partitions the rest."""
@@ -65,23 +72,38 @@ def forward(
     )
     site = Site(model.layout.platform, bucket.decode_only, interpret)
     calls = LayerCalls(plan, model.layout, site, list(state.caches), pages, states)
-    hidden = model.hidden_states(token_ids, positions, StepContext(calls.attend, calls.recur, is_live))
+    context = StepContext(calls.attend, calls.recur, is_live)
+    hidden = model.hidden_states(token_ids, positions, context)
     with jax.named_scope("sample"):
-        logits = logits_at(model, hidden, row_tokens, mesh)
-        if extra := vocab_size - logits.shape[1]:  # a draft model's vocabulary may be padded differently
-            logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, extra, 0)])
+        if model.shape.generates:
+            logits = logits_at(model, hidden, row_tokens, mesh)
+            if extra := vocab_size - logits.shape[1]:  # a draft model's vocabulary may be padded differently
+                logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, extra, 0)])
+        else:  # no row is ever sampled
+            logits = jnp.zeros((len(row_tokens), 1), jnp.float32)
         # A plain copy would get a GPU stream of its own, which cuts the step's command buffer in two.
         kept = jnp.where(is_live[:, None], hidden, 0)
         tokens, last_tokens, all_hidden = per_rank(_finish, mesh)(
             logits, rows, state.last_tokens, kept, state.hidden
         )
-    buffers = tuple(calls.buffers)
-    return StepState(buffers, page_table, last_tokens, all_hidden), StepOutputs(tokens, logits, rows)
+    experts = context.routes.stacked(len(model.layer_caches)).astype(jnp.int16) if with_experts else None
+    outputs = StepOutputs(tokens, logits, rows, experts)
+    return StepState(tuple(calls.buffers), page_table, last_tokens, all_hidden), outputs
 
 
 def logits_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh) -> jax.Array:
     """The logits that follow each rank's tokens at `indices`."""
-    return model.logits(per_rank(lambda own, at: own[at], mesh)(hidden, indices)).astype(jnp.float32)
+    return model.logits(_take(hidden, indices, mesh)).astype(jnp.float32)
+
+
+def pooled_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh) -> PooledRows:
+    own = _take(hidden, indices, mesh)
+    return PooledRows(own.astype(jnp.float32), model.scores(own) if model.shape.num_labels else None)
+
+
+def _take(hidden: jax.Array, indices: jax.Array, mesh: Mesh) -> jax.Array:
+    rows: jax.Array = per_rank(lambda own, at: own[at], mesh)(hidden, indices)
+    return rows
 
 
 def _unpack(

@@ -14,7 +14,16 @@ from tqdm import tqdm
 
 from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device import adapter_bank, history, host_tier, sampler
-from pagejax.runtime.device.forward import StepOutputs, StepState, forward, logits_at, per_rank, write_table
+from pagejax.runtime.device.forward import (
+    PooledRows,
+    StepOutputs,
+    StepState,
+    forward,
+    logits_at,
+    per_rank,
+    pooled_at,
+    write_table,
+)
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.step_buffer import NUM_CONTROLS, SCORE_ROWS, Bucket, StepInputs
 from pagejax.runtime.device.transfer import shardings_of
@@ -45,9 +54,11 @@ class Programs:
         buckets = self._blueprint.batch.buckets
         keys: list[Key] = [("forward", bucket) for bucket in buckets]
         stages = ["record", "ban_words", "adjust", "truncate", "draw", "score"]
-        others = ["score_prompt", "write_table", "load_slot", "allocate_histories", "load_history"]
+        others = ["score_prompt", "pool", "write_table", "load_slot", "allocate_histories", "load_history"]
         if self._blueprint.is_draft:
             stages, others = ["adjust", "truncate", "draw"], ["write_table", "load_slot"]
+        elif not self._blueprint.model.source.shape.generates:
+            stages, others = [], ["pool", "write_table"]
         elif self._blueprint.max_logprobs > FEW_LOGPROBS:
             stages, others = [*stages, "score_wide"], [*others, "score_prompt_wide"]
         for num_rows in sorted({bucket.num_rows for bucket in buckets}):
@@ -104,10 +115,11 @@ def _forward(b: Blueprint, bucket: Bucket) -> jax.stages.Lowered:
             bucket=bucket,
             mesh=target.mesh,
             interpret=target.interpret,
+            with_experts=b.options.enable_return_routed_experts and not b.is_draft,
             vocab_size=b.vocab_size,
         )
 
-    outputs = StepOutputs._make([target.readable, target.by_rank, target.by_rank])
+    outputs = StepOutputs._make([target.readable, target.by_rank, target.by_rank, target.readable])
     jitted = jax.jit(
         step,
         donate_argnames="state",
@@ -184,6 +196,14 @@ def _score_prompt(b: Blueprint, _: None, is_wide: bool = False) -> jax.stages.Lo
     return jitted.lower(b.step_form.abstract, b.abstract_state.hidden, chunk, chunk, chunk)
 
 
+def _pool(b: Blueprint, _: None) -> jax.stages.Lowered:
+    def pool(params: StepWeights, hidden: jax.Array, indices: jax.Array) -> PooledRows:
+        return pooled_at(b.step_form.module(params), hidden, indices, b.target.mesh)
+
+    jitted = jax.jit(pool, out_shardings=b.target.readable)
+    return jitted.lower(b.step_form.abstract, b.abstract_state.hidden, b.target.on_each_rank((SCORE_ROWS,)))
+
+
 def _write_table(b: Blueprint, _: None) -> jax.stages.Lowered:
     entries = b.target.on_each_rank((TABLE_WRITES,))
     jitted = jax.jit(per_rank(write_table, b.target.mesh), donate_argnums=0, out_shardings=b.target.by_rank)
@@ -218,6 +238,7 @@ _LOWERINGS: dict[str, Callable[[Blueprint, Any], jax.stages.Lowered]] = {
     "score_wide": functools.partial(_score, is_wide=True),
     "score_prompt": _score_prompt,
     "score_prompt_wide": functools.partial(_score_prompt, is_wide=True),
+    "pool": _pool,
     "write_table": _write_table,
     "load_slot": lambda b, _: _load_slot(b, b.abstract_tables),
     "load_history": lambda b, _: _load_slot(b, history.abstract_histories(b)),

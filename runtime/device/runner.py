@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from pagejax.models.step_form import StepWeights
 from pagejax.runtime.device.adapter_bank import AdapterBank, AdapterChanges
-from pagejax.runtime.device.forward import StepOutputs, StepState
+from pagejax.runtime.device.forward import PooledRows, StepOutputs, StepState
 from pagejax.runtime.device.history import Histories, process
 from pagejax.runtime.device.host_tier import HostTier
 from pagejax.runtime.device.programs import TABLE_WRITES, Programs
@@ -59,6 +59,7 @@ class PackedStep:
     processors: Sequence[tuple[LogitsProcessor, list[list[int]]]] = ()  # in order, with each rank's rows
     adapters: AdapterChanges | None = None
     is_draft: bool = False  # a step of the draft model
+    pool_targets: Sequence[list[tuple[int]]] = ()  # (index of a token in the step,)
 
 
 class StepResult(NamedTuple):
@@ -68,6 +69,8 @@ class StepResult(NamedTuple):
     scores: Scores | None
     prompt_scores: list[Scores]  # one per chunk of `prompt_targets`
     wanted_scores: Sequence[Scores] = ()  # one per row of `wanted_ids`
+    pooled: Sequence[PooledRows] = ()  # one per chunk of `pool_targets`
+    experts: jax.Array | None = None  # see StepOutputs
 
 
 class Runner:
@@ -148,9 +151,15 @@ class Runner:
             self.programs[score_prompt, None](weights, self._state.hidden, *map(self._put, chunk))
             for chunk in in_chunks(step.prompt_targets, SCORE_ROWS)
         ]
+        pooled = [
+            self.programs["pool", None](weights, self._state.hidden, *map(self._put, chunk))
+            for chunk in in_chunks(step.pool_targets, SCORE_ROWS)
+        ]
         for array in itertools.chain([tokens], *scores, *prompt_scores):
             array.copy_to_host_async()
-        return StepResult(tokens, scores[0] if scores else None, prompt_scores, scores[1:])
+        return StepResult(
+            tokens, scores[0] if scores else None, prompt_scores, scores[1:], pooled, outputs.experts
+        )
 
     def _prepare(self, step: PackedStep) -> None:
         """Brings the device what newly admitted sequences need."""
@@ -189,7 +198,7 @@ class Runner:
 
     def _sample(self, step: PackedStep, outputs: StepOutputs) -> tuple[jax.Array, list[Scores]]:
         needs, num_rows = step.needs, step.bucket.num_rows
-        tokens, logits, rows = outputs
+        tokens, logits, rows, _ = outputs
         if needs & (Needs.WORDS | Needs.PROCESSORS):
             logits = self._read_histories(step, logits, rows)
         if needs & (Needs.TABLES | Needs.GRAMMAR):

@@ -25,7 +25,7 @@ def to_devices(array: np.ndarray, sharding: NamedSharding) -> Any:
 
 
 def in_chunks(pairs_by_rank: Sequence[Sequence[tuple[int, ...]]], size: int) -> Iterator[np.ndarray]:
-    """Cuts each rank's pairs or triples into padded chunks, and yields their columns, each [ranks * size]."""
+    """Cuts each rank's tuples into padded chunks, and yields their columns, each [ranks * size]."""
     for start in range(0, max(map(len, pairs_by_rank), default=0), size):
         chunk = np.full(
             (len(max(pairs_by_rank, key=len)[0]), len(pairs_by_rank), size), OUT_OF_RANGE, np.int32

@@ -8,13 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from pagejax.errors import UnavailableError
 from pagejax.models import BoundModel
-from pagejax.models.causal_lm import Params, check_shapes, unflatten
+from pagejax.models.causal_lm import Params, check_shapes, flatten, unflatten
 from pagejax.models.quantization import float_target, quantizer
 from pagejax.models.step_form import StepForm, StepWeights
 from pagejax.pallas_kernels.matmul.quantized.weight import QuantizedWeight
+
+AnyParams = Params | nnx.State[Any, Any] | nnx.Module
+
+
+def as_params(weights: AnyParams) -> Params:
+    return unflatten(flatten(weights)) if isinstance(weights, nnx.State | nnx.Module) else weights
 
 
 class Weights:

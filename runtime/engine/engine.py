@@ -4,16 +4,17 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from pagejax.errors import InvalidRequestError, UnavailableError, check_bool
-from pagejax.models import Params, save_checkpoint
+from pagejax.models import ModelSource, Params, save_checkpoint
 from pagejax.models.lora.adapters import Adapter
 from pagejax.runtime.device import history, processes
 from pagejax.runtime.device.runner import Runner
 from pagejax.runtime.device.setup.blueprint import Blueprint, draw_up
 from pagejax.runtime.device.setup.startup import check_devices
-from pagejax.runtime.device.weights import Weights
+from pagejax.runtime.device.weights import AnyParams, Weights, as_params
+from pagejax.runtime.engine.pooling import heads_of
 from pagejax.runtime.engine.speculation.draft_model import check_tokenizer
 from pagejax.runtime.engine.step_loop import StepLoop, make_router
 from pagejax.runtime.engine.trace import TraceWriter
@@ -28,6 +29,7 @@ from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.options import EngineOptions
 from pagejax.runtime.values.outputs import EngineStats, FinishReason, RequestOutput
+from pagejax.runtime.values.pooling import PoolingParams
 from pagejax.runtime.values.sampling_params import RequestOutputKind, SamplingParams
 
 _logger = logging.getLogger(__name__)
@@ -67,13 +69,14 @@ class Engine:
         params: Params | None = None,
         devices: Sequence[Any] | None = None,
         make_runner: Callable[[Blueprint], Runner] = Runner,
+        source: ModelSource | None = None,  # in place of the files of `options.model`
     ) -> None:
         self.options = options
         if params is not None and options.load_format != "auto":
             raise ValueError("load_format has no effect when params are given. Leave it out.")
         ChatSettings(reasoning_parser=options.reasoning_parser)  # refuses an unknown one
         processes.join(options)
-        blueprint = draw_up(options, devices, params=params)
+        blueprint = draw_up(options, devices, params=params, source=source)
         self._source = source = blueprint.model.source
         self.is_multi_process = blueprint.target.mesh.is_multi_process
         if self.is_multi_process:
@@ -94,6 +97,7 @@ class Engine:
             max_model_len=self.max_model_len,
             max_logprobs=blueprint.max_logprobs,
             num_ranks=self.num_ranks,
+            heads=heads_of(source),
         )
         self.front = front = Front(facts, router)
         self.tokenizer, self._outputs = front.tokenizer, front.outputs
@@ -137,7 +141,7 @@ class Engine:
         return ChatFormat(self.get_tokenizer(), self.options.model, settings)
 
     def prepare_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any
+        self, request_id: str, prompt: Prompt, params: SamplingParams | PoolingParams, **placement: Any
     ) -> PreparedRequest:
         """Checks and tokenises a request and reads its adapter, or raises InvalidRequestError."""
         request = self.front.intake.prepare(request_id, prompt, params, **placement)
@@ -147,7 +151,9 @@ class Engine:
             self._loop.adapters.read(request.lora_request)
         return request
 
-    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams, **placement: Any) -> None:
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | PoolingParams, **placement: Any
+    ) -> None:
         """Queues a request. The keywords are those of `LLM.generate`, with one value each."""
         request = self.prepare_request(request_id, prompt, params, **placement)
         if request.params.output_kind is not RequestOutputKind.CUMULATIVE:
@@ -240,11 +246,11 @@ class Engine:
         return self.weights.lend()
 
     @_clean_if_interrupted
-    def update_params(self, params: Params, *, keep_kv: bool = False) -> None:
+    def update_params(self, params: AnyParams, *, keep_kv: bool = False) -> None:
         """Swaps the weights. Open requests keep their tokens, and compute their KV again unless `keep_kv`."""
         self._check_open()
         check_bool("keep_kv", keep_kv)
-        self.weights.update(params)
+        self.weights.update(as_params(params))
         if keep_kv:  # and they publish no more pages, so no later request builds on the old weights
             self._loop.router.reset_prefix_cache()
         else:
@@ -271,8 +277,15 @@ class Engine:
     def list_loras(self) -> set[int]:
         return self._loop.adapters.ids()
 
-    def save(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
-        save_checkpoint(self._source, self.params, directory, overwrite, tokenizer=self.options.tokenizer)
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        overwrite: bool = False,
+        *,
+        format: Literal["orbax", "huggingface"] = "orbax",
+    ) -> None:
+        tokenizer = self.options.tokenizer
+        save_checkpoint(self._source, self.params, directory, overwrite, tokenizer=tokenizer, format=format)
 
     @_clean_if_interrupted
     def sleep(self, level: int = 1) -> None:

@@ -92,6 +92,7 @@ class Ledger:
                 grammar=grammar.copy() if grammar and index else grammar,
                 guesses=Guesses(len(prompt) + scheduled.max_tokens) if may_draft else None,
                 num_scored=1 if index == 0 and params.prompt_logprobs is not None else len(prompt),
+                pooling=request.pooling,
             )
 
     def close(self, sample_id: str, ended: Ended | None = None) -> None:

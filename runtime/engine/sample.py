@@ -9,6 +9,7 @@ from pagejax.runtime.engine.speculation.guesses import Guesses
 from pagejax.runtime.text.answers.thinking import ThinkingGrammar
 from pagejax.runtime.text.grammar import Grammar
 from pagejax.runtime.values.messages import Ended
+from pagejax.runtime.values.pooling import Pooling
 from pagejax.runtime.values.sampling_params import SamplingParams
 
 
@@ -27,6 +28,7 @@ class Sample:
     grammar: Grammar | ThinkingGrammar | None
     guesses: Guesses | None  # if it may have drafts
     num_scored: int  # the prompt tokens that have their logprobs, or need none
+    pooling: Pooling | None = None
     is_open: bool = True  # a step in flight may outlive it
 
     @property

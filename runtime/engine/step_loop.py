@@ -14,8 +14,10 @@ from pagejax.runtime.device.runner import Needs, Runner, StepResult
 from pagejax.runtime.device.setup.blueprint import Blueprint
 from pagejax.runtime.device.weights import Weights
 from pagejax.runtime.engine.adapters import Adapters
+from pagejax.runtime.engine.experts import ExpertPages, Packed, in_packed_order
 from pagejax.runtime.engine.ledger import Ledger, Outcome
 from pagejax.runtime.engine.packing import Packer, processor_rows
+from pagejax.runtime.engine.pooling import PoolTargets, pack_pooled, read_pooled
 from pagejax.runtime.engine.rows import Rows
 from pagejax.runtime.engine.scores import wanted_ids
 from pagejax.runtime.engine.speculation.speculator import Round, Speculator
@@ -41,6 +43,8 @@ class _Flight(NamedTuple):
     weight_version: int
     start_time: float
     compile_seconds: float  # the engine's total, before this step
+    pool_targets: PoolTargets = ()
+    packed: Packed = ()  # with enable_return_routed_experts
 
 
 class StepLoop:
@@ -58,6 +62,7 @@ class StepLoop:
         self._packer = Packer(blueprint)
         self._ledger = Ledger(blueprint, grammars)
         self.adapters = Adapters(blueprint, lambda: self.router)
+        self._experts = ExpertPages(blueprint) if blueprint.options.enable_return_routed_experts else None
         self._in_flight: _Flight | None = None
         self._speculator = Speculator(blueprint, runner)
         buckets = [BucketCost(bucket.num_tokens, bucket.decode_only) for bucket in blueprint.batch.buckets]
@@ -160,8 +165,10 @@ class StepLoop:
         if step.needs & Needs.PROCESSORS:
             asking = rows.where(rows.traits.needs & Needs.PROCESSORS.value, self._ledger.numbered)
             step.processors = processor_rows(asking, len(plans), step.bucket.num_rows)
+        pool_targets = pack_pooled(step, plans, self._ledger.samples)
+        packed = in_packed_order(plans, self._ledger.samples) if self._experts else ()
         result = self._runner.launch(weights, step)
-        return _Flight(plans, (result, rows), round_, uses_grammar, version, *start)
+        return _Flight(plans, (result, rows), round_, uses_grammar, version, *start, pool_targets, packed)
 
     def _allowed_tokens(self, rows: Rows) -> np.ndarray:
         allowed = np.full((len(rows.slots), -(-self._blueprint.vocab_size // 32)), -1, np.int32)
@@ -171,12 +178,19 @@ class StepLoop:
 
     def _commit(self, flight: _Flight) -> None:
         ledger, router = self._ledger, self.router
+        if self._experts and flight.launched:  # even if nobody waits: its pages may be cached
+            experts = np.asarray(flight.launched[0].experts)
+            ledger.updates += self._experts.record(flight.plans, flight.packed, experts)
         is_awaited = bool(flight.launched and ledger.samples)
         sampled, decoded, ends = (
             ledger.record_result(*flight.launched, flight.round.drafts, flight.weight_version)
             if flight.launched and ledger.samples  # else nobody is left to wait for it
             else Outcome({}, None, [])
         )
+        if flight.launched and flight.pool_targets:
+            pooled, failed = read_pooled(flight.pool_targets, flight.launched[0], flight.weight_version)
+            ledger.updates += pooled
+            ends += failed
         for ended in ends:
             if ended.finish_reason == "error":  # before the commit, so that its pages are not published
                 router.abort(ended.sample_id)

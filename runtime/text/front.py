@@ -25,6 +25,7 @@ class Front:
             facts.options.scheduling_policy,
             facts.max_logprobs,
             facts.options.enable_lora,
+            facts.heads,
         )
         router = router or Router(facts.scheduler, facts.num_ranks)  # only to check requests
         self.intake = Intake(limits, self.tokenizer, self.grammars, router.check)

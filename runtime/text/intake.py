@@ -22,6 +22,7 @@ from pagejax.runtime.text.grammar import GrammarCompiler
 from pagejax.runtime.text.tokenizer import Tokenizer
 from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.messages import ChatPrompt, PreparedRequest
+from pagejax.runtime.values.pooling import Heads, PoolingParams
 from pagejax.runtime.values.sampling_params import MAX_BAD_WORD_TOKENS, SamplingParams
 from pagejax.scheduler import Request
 
@@ -29,6 +30,7 @@ Prompt = str | Mapping[str, Any] | Collection[int] | ChatPrompt
 """Text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
 
 _NO_TOKENS: frozenset[int] = frozenset()
+_ONLY_THE_PROMPT = SamplingParams(max_tokens=0, temperature=0, detokenize=False)
 
 
 class Limits(NamedTuple):
@@ -41,6 +43,7 @@ class Limits(NamedTuple):
     policy: str | Callable[..., Any]
     max_logprobs: int
     enable_lora: bool = False
+    heads: Heads = Heads()
 
 
 class Intake:
@@ -58,7 +61,7 @@ class Intake:
         self,
         request_id: str,
         prompt: Prompt,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         *,
         priority: int | None = 0,
         deadline: float | None = None,
@@ -75,7 +78,9 @@ class Intake:
             prompt, cache_salt = _unwrap(prompt, cache_salt)
         chat = prompt if isinstance(prompt, ChatPrompt) else None
         token_ids = self._token_ids(chat.token_ids if chat else prompt)
-        params = self._checked(params)
+        heads = self._limits.heads
+        pooling = heads.pooling(params)
+        params = _ONLY_THE_PROMPT if isinstance(params, PoolingParams) else self._checked(params)
         if params.thinking_token_budget is not None and chat is None:
             message = "thinking_token_budget needs a chat, whose template says how the model thinks."
             raise InvalidRequestError(message, "thinking_token_budget")
@@ -85,7 +90,7 @@ class Intake:
         samples = tuple(
             Request(
                 request_id if params.n == 1 else f"{request_id}#{index}",
-                token_ids,
+                heads.scored_part(token_ids) if pooling and pooling.is_score else token_ids,
                 max_tokens,
                 skip_reading_prefix_cache=index == 0 and params.prompt_logprobs is not None,
                 adapter=adapter,
@@ -107,6 +112,7 @@ class Intake:
             eos_token_ids=_NO_TOKENS if params.ignore_eos else self._limits.eos_token_ids,
             bad_words=self._bad_words(params),
             lora_request=lora_request,
+            pooling=pooling,
             thought=chat.thought if chat else None,
             shown_ids=chat.shown_ids if chat else _NO_TOKENS,
         )

@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Iterable
 
+import numpy as np
+
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.text.detokenizer import Detokenizer
 from pagejax.runtime.text.tokenizer import Tokenizer
@@ -12,9 +14,11 @@ from pagejax.runtime.values.messages import (
     Admitted,
     Ended,
     NewTokens,
+    Pooled,
     Preempted,
     PreparedRequest,
     PromptScored,
+    Routed,
     TokenScore,
     Update,
 )
@@ -28,6 +32,30 @@ from pagejax.runtime.values.outputs import (
     VersionRuns,
     weight_versions,
 )
+from pagejax.runtime.values.pooling import PooledOutput
+
+
+class _Experts:
+    """Where a sample's tokens went. Those that gave a token stay, even if they are computed again."""
+
+    def __init__(self, prompt_len: int) -> None:
+        self._prompt_len, self._end = prompt_len, 0
+        self._pieces: list[np.ndarray] = []
+
+    def add(self, new: Routed, num_tokens: int) -> None:
+        first = max(new.start, self._prompt_len + num_tokens - 1 if num_tokens else 0)
+        if len(rows := new.experts[first - new.start :]):
+            while self._end > first:  # rejected drafts, or a prefill that was preempted
+                last = self._pieces.pop()
+                self._end -= len(last)
+                if self._end < first:
+                    self._pieces.append(last[: first - self._end])
+                    self._end = first
+            self._pieces.append(rows)
+            self._end += len(rows)
+
+    def whole(self, num_tokens: int) -> np.ndarray:
+        return np.concatenate(self._pieces)[: self._prompt_len + max(num_tokens, 1) - 1]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -44,9 +72,13 @@ class _Completion:
     token_ids: list[int] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    experts: _Experts | None = None
+    routed_experts: np.ndarray | None = None  # once it has ended
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason
+        if self.experts:
+            self.routed_experts = self.experts.whole(len(self.token_ids))
         if self.detokenizer and (stop := self.detokenizer.flush()) and reason == "length":
             self.finish_reason, self.stop_reason = "stop", stop
 
@@ -60,6 +92,7 @@ class _Completion:
             self.finish_reason,
             self.stop_reason,
             weight_versions=weight_versions(self.versions, len(self.token_ids)),
+            routed_experts=self.routed_experts,
         )
 
 
@@ -73,6 +106,7 @@ class _Record:
     prompt_logprobs: list[Logprobs | None] | None
     num_cached_tokens: int = 0
     weight_version: int = 0
+    pooled: PooledOutput | None = None
 
     def snapshot(self) -> RequestOutput:
         output = object.__new__(RequestOutput)  # the constructor would demand `outputs` now
@@ -84,6 +118,7 @@ class _Record:
         output.weight_version = self.weight_version
         output.metrics = self.metrics
         output.lora_request = self.request.lora_request
+        output.pooled = self.pooled
         first = self.completions[0]
         if len(self.completions) == 1 and first.finish_reason is None and first.logprobs is None:
             output.finished = False
@@ -149,6 +184,8 @@ class OutputBuilder:
         for update in updates:
             if isinstance(update, NewTokens):
                 stopped += self._add_tokens(update)
+            elif isinstance(update, Routed):
+                self._add_experts(update)
             elif found := self._samples.get(update.sample_id):
                 self._note(*found, update)
         return stopped
@@ -216,9 +253,13 @@ class OutputBuilder:
                 stopped.append(completion.sample_id)
         return stopped
 
-    def _note(
-        self, record: _Record, completion: _Completion, update: Admitted | Preempted | PromptScored | Ended
-    ) -> None:
+    def _add_experts(self, new: Routed) -> None:
+        if found := self._numbered.get(new.sample_number):
+            record, completion = found
+            completion.experts = completion.experts or _Experts(len(record.request.prompt_token_ids))
+            completion.experts.add(new, len(completion.token_ids))
+
+    def _note(self, record: _Record, completion: _Completion, update: Update) -> None:
         match update:
             case Admitted():
                 self._numbered.pop(completion.number, None)
@@ -234,6 +275,8 @@ class OutputBuilder:
                 request, known = record.request, record.prompt_logprobs
                 token = request.prompt_token_ids[len(known)]
                 known.append(self._logprobs(token, update.score, request.params.detokenize))
+            case Pooled():
+                record.pooled, record.weight_version = update.output, update.weight_version
             case Ended():
                 completion.finish(update.finish_reason, update.stop_reason)
                 del self._samples[update.sample_id]

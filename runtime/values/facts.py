@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pagejax.runtime.values.options import EngineOptions
+from pagejax.runtime.values.pooling import Heads
 from pagejax.scheduler import SchedulerConfig
 
 
@@ -21,3 +22,4 @@ class EngineFacts:
     max_model_len: int
     max_logprobs: int
     num_ranks: int
+    heads: Heads

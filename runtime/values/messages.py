@@ -9,8 +9,11 @@ import dataclasses
 from array import array
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from pagejax.runtime.values.lora_request import LoRARequest
 from pagejax.runtime.values.outputs import FinishReason
+from pagejax.runtime.values.pooling import PooledOutput, Pooling
 from pagejax.runtime.values.sampling_params import SamplingParams
 from pagejax.scheduler import Request
 
@@ -46,6 +49,7 @@ class PreparedRequest:
     eos_token_ids: frozenset[int]  # empty with ignore_eos
     bad_words: tuple[tuple[int, ...], ...] = ()  # the tokens of each spelling
     lora_request: LoRARequest | None = None
+    pooling: Pooling | None = None  # `params` then ask for no token
     thought: Thought | None = None
     shown_ids: frozenset[int] = frozenset()
 
@@ -96,6 +100,22 @@ class PromptScored(NamedTuple):
     score: TokenScore
 
 
+class Pooled(NamedTuple):
+    """What a request with `PoolingParams` gives. `Ended` follows."""
+
+    sample_id: str
+    output: PooledOutput
+    weight_version: int
+
+
+class Routed(NamedTuple):
+    """The experts of a sample's tokens from position `start` on. It precedes the tokens that they gave."""
+
+    sample_number: int
+    start: int
+    experts: np.ndarray  # int16 [tokens, layers, per_token]
+
+
 class NewTokens(NamedTuple):
     """One step's tokens, as columns. A sample with accepted drafts has several rows."""
 
@@ -115,4 +135,4 @@ class Ended(NamedTuple):
     stop_reason: int | str | None
 
 
-Update = Admitted | Preempted | PromptScored | NewTokens | Ended
+Update = Admitted | Preempted | PromptScored | Pooled | Routed | NewTokens | Ended

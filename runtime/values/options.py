@@ -70,6 +70,9 @@ class EngineOptions:
         choices=("raw_logprobs", "processed_logprobs"),
     )
     max_logprobs: int = _option(20, int, "The most alternatives for a token. -1 is all tokens.", low=-1)
+    enable_return_routed_experts: bool = _option(
+        False, bool, "Give each sample the experts that its tokens went to, for a trainer to replay."
+    )
     reasoning_parser: str | None = _option(
         None, str, "Splits a chat's thought from its text. auto reads the format from the chat template."
     )

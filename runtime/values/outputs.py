@@ -5,7 +5,11 @@ import itertools
 from typing import TYPE_CHECKING, Any, Literal
 
 from pagejax.runtime.values.lora_request import LoRARequest
+from pagejax.runtime.values.pooling import PooledOutput
 from pagejax.scheduler import RankStats
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -44,6 +48,8 @@ class CompletionOutput:
     content: str | None = dataclasses.field(default=None, compare=False)
     # For each token, the version of the weights that made it. Equal answers of two versions are equal.
     weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False)
+    # With enable_return_routed_experts, once it has ended: int16 [prompt + output - 1, layers, per_token].
+    routed_experts: "np.ndarray | None" = dataclasses.field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """An older pickle lacks the newer fields."""
@@ -111,10 +117,30 @@ class RequestOutput(_DeferredSample):
     weight_version: int  # of the weights that gave its newest token: 1 more after each update of them
     metrics: RequestMetrics
     lora_request: LoRARequest | None = None
+    pooled: PooledOutput | None = None  # of a request with `PoolingParams`
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """The fields alone, so that a stored output holds nothing of the engine's."""
         return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+@dataclasses.dataclass(slots=True)
+class PoolingRequestOutput:
+    """An embedding or the scores of one prompt."""
+
+    request_id: str
+    outputs: PooledOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    weight_version: int
+
+    @classmethod
+    def of(cls, output: RequestOutput) -> "PoolingRequestOutput":
+        if output.pooled is None:
+            cause = output.outputs[0].stop_reason or "It was aborted."
+            raise RuntimeError(f"The request {output.request_id!r} has no result. {cause}")
+        counts = output.num_cached_tokens, output.weight_version
+        return cls(output.request_id, output.pooled, output.prompt_token_ids, *counts)
 
 
 def since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput:

@@ -20,6 +20,7 @@ class Already(NamedTuple):
 
 
 _COMPILED = "XLA compiles every step, and there is nothing to choose"
+_HEADS = "a model does all that its heads allow"
 _ON = (True,)
 
 ENGINE_ALREADY = {
@@ -36,8 +37,9 @@ ENGINE_ALREADY = {
     "tokenizer_mode": Already(str, "transformers reads the tokenizer's files", ("auto", "hf", "mistral")),
     "config_format": Already(str, "config.json is read", ("auto", "hf")),
     "model_impl": Already(str, "pagejax runs its own implementation", ("auto", "vllm")),
-    "runner": Already(str, "a model generates text", ("auto", "generate")),
-    "task": Already(str, "a model generates text", ("auto", "generate")),
+    "runner": Already(str, _HEADS, ("auto", "generate", "pooling")),
+    "task": Already(str, _HEADS, ("auto", "generate", "embed", "classify")),
+    "convert": Already(str, _HEADS, ("auto", "none", "embed")),
     "language_model_only": Already(bool, "only the text model is loaded", _ON),
     "pipeline_parallel_size": Already(int, "layers are not split; use tensor_parallel_size", (1,)),
     "cpu_offload_gb": Already(float, "weights stay on the device; quantization makes them smaller", (0,)),
@@ -90,7 +92,7 @@ REFUSED = {
     "pagejax takes text only.": """
         mm_* *_mm_* *media* video_* encoder_* enable_prompt_embeds enable_flash_late_*""",
     "An adapter changes only the text model's dense projections. Merge others into the weights.": "*lora*",
-    "pagejax only generates text.": "convert pooler_config diffusion_config",
+    "The last token is pooled, and each request sets use_activation and dimensions.": "pooler_config",
     "No outside code is loaded. From Python, use register_model.": """
         *plugin* code_revision *_cls model_class_overrides middleware tool_server""",
     "From Python, give SamplingParams its logits_processors.": "logits_processors",
@@ -109,7 +111,7 @@ REFUSED = {
         *kv_loads* kv_*_config ec_* grpc* cohere_* sleep_* *fault_tolerance* watchdog_config watermark_config
         engram_config additional_config aux_output_config model_share_config weight_transfer_config
         enable_return_* return_sampling_mask enable_trace_replay enable_cumem_* checkpoint_prepare_*
-        renderer_* tokens_only enable_scale_out fail_on_environ_validation""",
+        renderer_* tokens_only enable_scale_out fail_on_environ_validation diffusion_config""",
 }
 
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from pagejax.runtime.llm import LLM
     from pagejax.runtime.values.engine_args import EngineArgs
     from pagejax.runtime.values.lora_request import LoRARequest
-    from pagejax.runtime.values.outputs import CompletionOutput, Logprob, RequestOutput
+    from pagejax.runtime.values.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
+    from pagejax.runtime.values.pooling import PoolingParams
     from pagejax.runtime.values.sampling_params import (
         RequestOutputKind,
         SamplingParams,
@@ -43,6 +44,8 @@ __all__ = [
     "InvalidRequestError",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
@@ -58,6 +61,8 @@ _MODULES = {
     "LLM": "runtime.llm",
     "LoRARequest": "runtime.values.lora_request",
     "Logprob": "runtime.values.outputs",
+    "PoolingParams": "runtime.values.pooling",
+    "PoolingRequestOutput": "runtime.values.outputs",
     "RequestOutput": "runtime.values.outputs",
     "RequestOutputKind": "runtime.values.sampling_params",
     "SamplingParams": "runtime.values.sampling_params",

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from examples.custom_model import CONFIG, ParallelLM
-from pagejax.models import exporting, load_model, open_model, register_model, save_checkpoint
+from pagejax.models import add_lora, exporting, load_model, open_model, register_model, save_checkpoint
 from tests.models.reference import CASES, HEADS, WRAPPERS, export, write_with_head, write_wrapped
 from tests.models.running import make_mesh
 from tests.support.quantized import dequantized
@@ -86,3 +86,9 @@ def test_a_custom_model_is_refused(tmp_path):
     source = open_model(tmp_path, weights=False)
     with pytest.raises(ValueError, match="transformers has no class"):
         save_checkpoint(source, source._module.params, tmp_path / "out", format="huggingface")
+
+
+def test_an_adapter_is_refused(case_folder, tmp_path):
+    source = open_model(case_folder("llama"))
+    with pytest.raises(ValueError, match="merge_lora"):
+        save_checkpoint(source, add_lora(load_model(source)).params, tmp_path, format="huggingface")

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 
-from pagejax.models import BoundModel, Params, open_model
+from pagejax.models import BoundModel, CausalLM, ModelSource, Params, open_model
 from pagejax.models.lora.bank import BankForm
 from pagejax.models.quantization import check_name, main_kind, quantized_in
+from pagejax.models.source import NO_FOLDER, source_of
 from pagejax.models.step_form import StepForm, can_fuse
 from pagejax.runtime.device.forward import StepState
 from pagejax.runtime.device.sampler import TokenTables
@@ -90,15 +92,44 @@ def should_fuse(options: EngineOptions, platform: str, model: BoundModel) -> boo
     return pays.get(platform, False) and can_fuse(model.module(model.abstract_params))
 
 
+def describe_module(module: CausalLM, options: EngineOptions) -> ModelSource:
+    for name in ("hf_overrides", "revision", *["download_dir"] * (options.speculation.model is None)):
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name} has no effect on a module. Give it to open_model instead.")
+    if options.enable_lora and nnx.to_flat_state(nnx.state(module, nnx.LoRAParam)):
+        raise ValueError(
+            "With enable_lora, the module is the base and may have no adapter. "
+            "Start from with_lora(module, None), and give the adapter to update_lora."
+        )
+    source = source_of(module, options.hf_config_path)
+    if source.folder == NO_FOLDER and not (options.tokenizer or options.skip_tokenizer_init):
+        raise ValueError(
+            "This module was not loaded from files, so it has no tokenizer. "
+            "Give tokenizer, hf_config_path or skip_tokenizer_init."
+        )
+    return source
+
+
+def _check_experts(options: EngineOptions, source: ModelSource, cache: CachePlan) -> None:
+    if not source.shape.num_experts:
+        raise ValueError("enable_return_routed_experts needs a mixture of experts, and this model is none.")
+    if cache.pages.windows[0] and options.enable_prefix_caching:
+        raise ValueError(
+            "All layers of this model have a window, so a cached prefix lacks its first tokens' experts. "
+            "With enable_return_routed_experts, turn enable_prefix_caching off."
+        )
+
+
 def draw_up(
     options: EngineOptions,
     devices: Sequence[Any] | None = None,
     memory_bytes: int | None = None,
     params: Params | None = None,
+    source: ModelSource | None = None,
 ) -> Blueprint:
     """Resolves the options for some devices. These may be compile-only ones, given their `memory_bytes`."""
     check_name(options.quantization)
-    source = open_model(
+    source = source or open_model(
         options.model,
         load_format=options.load_format,
         weights=params is None,
@@ -109,6 +140,8 @@ def draw_up(
     )
     if params is not None:
         source = source.with_forms_of(by_name(params))
+    if options.num_speculative_tokens and not source.shape.generates:
+        raise ValueError("Speculation has no effect on a model that generates no text. Leave it out.")
     wanted_len = sizing.wanted_model_len(options, source.shape)
     source = source.with_context(wanted_len)
     target = choose_target(options, make_mesh(options, devices), source.dtype)
@@ -134,6 +167,8 @@ def draw_up(
         module.layer_caches, target, module.layout, batch.page_size, wanted_len, budget.pages_wanted
     )
     states.check_options(options, cache)
+    if options.enable_return_routed_experts:
+        _check_experts(options, source, cache)
     if draft:
         share_pages(cache, draft)
     num_seqs, num_states = states.size_states(budget, cache, batch.max_num_seqs)

@@ -6,9 +6,10 @@ import random
 import re
 
 import jax
+import numpy as np
 import pytest
 
-from pagejax import SamplingParams, StructuredOutputsParams
+from pagejax import PoolingParams, SamplingParams, StructuredOutputsParams
 from pagejax.models import load_model
 from tests.support.engines import drain, generate, prompt, small_llm, with_drafts
 from tests.support.quantized import dequantized
@@ -66,6 +67,7 @@ def draw_params(rng):
 
 def content(output):
     samples = [(s.text, s.token_ids, s.finish_reason, s.stop_reason) for s in output.outputs]
+    samples += [s.routed_experts.tolist() for s in output.outputs if s.routed_experts is not None]
     return samples, len(output.prompt_logprobs or ()), [len(s.logprobs or ()) for s in output.outputs]
 
 
@@ -82,13 +84,16 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
         options |= with_drafts(
             adaptive=adaptive, **{"model": folder, "quantization": "int4"} if source == "model" else {}
         )
-    engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options).engine
+    experts = {"enable_return_routed_experts": family == "gpt_oss"}
+    engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options, **experts).engine
     if options["quantization"] or family:
-        llm = small_llm(folder, num_pages=128, params=dequantized(engine.params))
+        llm = small_llm(folder, num_pages=128, params=dequantized(engine.params), **experts)
     requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
     finished = {}
     for index, (token_ids, params) in enumerate(requests):
         engine.add_request(str(index), token_ids, params, priority=rng.randrange(3))
+        if index % 8 == 0:
+            engine.add_request(f"pooled {index}", token_ids, PoolingParams(task="embed"))
         for _ in range(rng.randrange(5)):
             finished |= {output.request_id: output for output in engine.step() if output.finished}
         if rng.random() < 0.1:
@@ -101,6 +106,10 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
             options,
             params,
         )
+        if index % 8 == 0:
+            pooled = finished[f"pooled {index}"].pooled
+            alone = llm.embed(token_ids, use_tqdm=False)[0].outputs
+            np.testing.assert_allclose(pooled.embedding, alone.embedding, rtol=0, atol=1e-4)
         for sample in finished[str(index)].outputs:
             if (
                 params.structured_outputs
