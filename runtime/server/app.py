@@ -20,12 +20,16 @@ from pagejax.runtime.server.errors import EXPECTED_ERRORS, ApiError, error_respo
 from pagejax.runtime.server.metrics import Metrics
 from pagejax.runtime.server.openai import tokens
 from pagejax.runtime.server.openai.chat import ChatAnswer
-from pagejax.runtime.server.openai.completions import CompletionAnswer, check_num_prompts
+from pagejax.runtime.server.openai.completions import CompletionAnswer
 from pagejax.runtime.server.openai.models import model_card
+from pagejax.runtime.server.openai.pooling import ClassifyAnswer, EmbeddingAnswer
+from pagejax.runtime.server.openai.prompts import check_num_prompts
 from pagejax.runtime.server.openai.schemas import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    EmbeddingRequest,
+    PoolingRequest,
     TokenizeRequest,
 )
 from pagejax.runtime.server.options import ServerOptions
@@ -36,16 +40,16 @@ from pagejax.runtime.server.responses.schemas import ResponsesRequest
 from pagejax.runtime.server.responses.store import not_found
 from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.server.wire.body import Body, Precheck, parse_body, read_body
-from pagejax.runtime.server.wire.generation import Generation
+from pagejax.runtime.server.wire.generation import Exchange
 from pagejax.runtime.server.wire.response import AnswerResponse, json_response
-from pagejax.runtime.server.wire.schema import Json, SamplingRequest
+from pagejax.runtime.server.wire.schema import Json, QueuedRequest
 from pagejax.runtime.text.chat import check_num_pieces
 
 RANK_HEADER = "X-data-parallel-rank"
 LARGE_BODY_BYTES = 64 * 1024
 
 T = TypeVar("T")
-Sampling = TypeVar("Sampling", bound=SamplingRequest)
+Queued = TypeVar("Queued", bound=QueuedRequest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,8 @@ class App:
             api.add_exception_handler(error_type, _handle_error)
         api.post("/v1/completions")(self._completions)
         api.post("/v1/chat/completions")(self._chat_completions)
+        api.post("/v1/embeddings")(self._embeddings)
+        api.post("/classify")(self._classify)
         api.post("/v1/responses")(self._responses)
         api.get("/v1/responses/{name}")(self._stored_response)
         api.delete("/v1/responses/{name}")(self._delete_response)
@@ -108,19 +114,20 @@ class App:
         return self._backend
 
     async def _completions(self, request: Request) -> Response:
-        return await self._generate(
-            request,
-            CompletionRequest,
-            CompletionAnswer,
-            lambda fields: check_num_prompts(fields, self._options),
-        )
+        return await self._answer(request, CompletionRequest, CompletionAnswer, self._few_prompts("prompt"))
+
+    async def _embeddings(self, request: Request) -> Response:
+        return await self._answer(request, EmbeddingRequest, EmbeddingAnswer, self._few_prompts("input"))
+
+    async def _classify(self, request: Request) -> Response:
+        return await self._answer(request, PoolingRequest, ClassifyAnswer, self._few_prompts("input"))
 
     async def _chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, ChatRequest, ChatAnswer, self._few_pieces("messages"))
+        return await self._answer(request, ChatRequest, ChatAnswer, self._few_pieces("messages"))
 
     async def _responses(self, request: Request) -> Response:
         prepare = functools.partial(ResponseAnswer, store=self._shared)
-        return await self._generate(request, ResponsesRequest, prepare, self._few_pieces("input"))
+        return await self._answer(request, ResponsesRequest, prepare, self._few_pieces("input"))
 
     async def _stored_response(self, name: str) -> Response:
         stored = await asyncio.to_thread(self._shared.get, name) or not_found(name, "response_id")
@@ -132,20 +139,23 @@ class App:
         return json_response({"id": name, "object": "response", "deleted": True})
 
     async def _messages(self, request: Request) -> Response:
-        return await self._generate(request, MessagesRequest, MessageAnswer, self._few_pieces("messages"))
+        return await self._answer(request, MessagesRequest, MessageAnswer, self._few_pieces("messages"))
 
     async def _count_tokens(self, request: Request) -> Response:
         return json_response(await self._off_loop(request, CountTokensRequest, count_tokens))
+
+    def _few_prompts(self, field: str) -> Precheck:
+        return lambda fields: check_num_prompts(fields, field, self._options)
 
     def _few_pieces(self, field: str) -> Precheck:
         limit = self._ready.model.facts.max_model_len
         return lambda fields: check_num_pieces(fields.get(field), limit, field)
 
-    async def _generate(
+    async def _answer(
         self,
         request: Request,
-        schema: type[Sampling],
-        prepare: Callable[[ServedModel, Sampling], Generation],
+        schema: type[Queued],
+        prepare: Callable[[ServedModel, Queued], Exchange],
         precheck: Precheck,
     ) -> Response:
         arrival_time, backend = time.monotonic(), self._ready
@@ -216,7 +226,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error, request.state.route)
 
 
-def _with_headers(body: Sampling, request: Request) -> Sampling:
+def _with_headers(body: Queued, request: Request) -> Queued:
     if body.request_id is not None and not request.headers.get("x-request-id"):
         request.state.request_id = body.request_id
     body.request_id, body.tenant = request.state.request_id, request.state.tenant

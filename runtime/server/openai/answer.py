@@ -1,15 +1,19 @@
 """What completions and chat share: choices, chunks and usage."""
 
 import abc
+import base64
 import dataclasses
+import io
 from collections.abc import Iterable
 from typing import ClassVar
 
+import numpy as np
 from pydantic_core import to_json
 
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.errors import error_body
 from pagejax.runtime.server.openai.logprobs import LogprobsWriter
+from pagejax.runtime.server.openai.prompts import truncation
 from pagejax.runtime.server.openai.schemas import GenerationRequest
 from pagejax.runtime.server.served_model import ServedModel
 from pagejax.runtime.server.wire.generation import Generation, check_count
@@ -61,8 +65,6 @@ class Answer(Generation):
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
         if body.prompt_logprobs is not None and body.stream:
             raise InvalidRequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
-        if body.truncation_side and body.truncate_prompt_tokens is None:
-            raise InvalidRequestError("truncation_side needs truncate_prompt_tokens.", "truncation_side")
         self._cursors: dict[int, Cursor] = {}
 
     def events(self, output: RequestOutput) -> bytes:
@@ -79,7 +81,7 @@ class Answer(Generation):
     def whole(self) -> Json:
         choices = [c for _, output in sorted(self._outputs.items()) for c in self._new_choices(output)]
         usage = {"completion_tokens_details": None} | self._usage()
-        return self._envelope([c | _NULL_IN_CHOICE for c in choices]) | {"usage": usage} | _NULL_IN_ANSWER
+        return self._envelope([_NULL_IN_CHOICE | c for c in choices]) | {"usage": usage} | _NULL_IN_ANSWER
 
     def _params(self, sampling: Json) -> SamplingParams:
         wanted = self.body.response_format.constraint if self.body.response_format else None
@@ -88,15 +90,8 @@ class Answer(Generation):
         return self._sampling_params(sampling, wanted, "response_format")
 
     def _truncation(self, params: SamplingParams) -> Truncation | None:
-        """-1 keeps as much as leaves room for the answer."""
-        count, limit = self.body.truncate_prompt_tokens, self.model.facts.max_model_len
-        if count is None:
-            return None
-        if not -1 <= count <= limit or count == 0:
-            message = f"truncate_prompt_tokens must be -1, or 1 to max_model_len, which is {limit}."
-            raise InvalidRequestError(message, "truncate_prompt_tokens")
-        room = max(limit - max(params.max_tokens or 1, params.min_tokens), 1)
-        return Truncation(room if count == -1 else count, self.body.truncation_side or "left")
+        body, num_new_tokens = self.body, max(params.max_tokens or 1, params.min_tokens)
+        return truncation(self.model, body.truncate_prompt_tokens, body.truncation_side, num_new_tokens)
 
     def _num_top(self, count: int) -> int:
         """How many of a position's logprobs are shown."""
@@ -123,6 +118,9 @@ class Answer(Generation):
             if self.body.return_token_ids:
                 choice["token_ids"] = sample.token_ids[cursor.num_tokens :]
                 choice["prompt_token_ids"] = None if cursor.started else output.prompt_token_ids
+            if sample.routed_experts is not None:
+                np.save(file := io.BytesIO(), sample.routed_experts)
+                choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
             choices.append(choice)
             cursor.num_characters, cursor.num_tokens = len(sample.text), len(sample.token_ids)
             cursor.started, cursor.ended = True, sample.finish_reason is not None

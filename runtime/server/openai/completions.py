@@ -1,26 +1,16 @@
 """/v1/completions."""
 
-import math
-from collections.abc import Sequence
-
-from pagejax.errors import InvalidRequestError, check_text
+from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.openai.answer import Answer, Cursor
 from pagejax.runtime.server.openai.logprobs import prompt_logprobs_body
+from pagejax.runtime.server.openai.prompts import tokenized
 from pagejax.runtime.server.openai.schemas import CompletionRequest
-from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.served_model import ServedModel
-from pagejax.runtime.server.wire.generation import check_count, fields_renamed
+from pagejax.runtime.server.wire.generation import fields_renamed
 from pagejax.runtime.server.wire.schema import Json
 from pagejax.runtime.values.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
-
-
-def check_num_prompts(fields: Json, options: ServerOptions) -> None:
-    """On a body's unchecked fields, since a million prompts take a second to check."""
-    prompts = fields.get("prompt")
-    if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
-        check_count("prompt", len(prompts), options.max_prompts, "prompts")
 
 
 class CompletionAnswer(Answer):
@@ -39,26 +29,9 @@ class CompletionAnswer(Answer):
         with fields_renamed(names if body.prompt_logprobs else names | {"prompt_logprobs": "logprobs"}):
             params = self._params(sampling)
             self._kept = self._truncation(params)
-            prompts: Sequence[str | list[int]] = body.prompt
-            requests = {}
-            # The empty and the longest first, so that a refusal does not wait for the others' tokens.
-            for index in sorted(range(len(prompts)), key=lambda i: -(len(prompts[i]) or math.inf)):
-                token_ids = self._token_ids(index, prompts[index])
-                requests[index] = self._request(index, token_ids, params, DEFAULT_MAX_TOKENS)
-        self.requests = [requests[index] for index in range(len(prompts))]
-
-    def _token_ids(self, index: int, prompt: str | list[int]) -> list[int]:
-        if not isinstance(prompt, str) or not prompt:
-            token_ids = prompt or []  # a BOS token alone is no prompt
-            if self._kept is None:
-                return token_ids
-            count, side = self._kept
-            return token_ids[-count:] if side == "left" else token_ids[:count]
-        text = check_text(f"prompt[{index}]" if len(self.body.prompt) > 1 else "prompt", prompt)
-        tokenizer, limit = self.model.tokenizer_for("prompt"), self.model.facts.max_model_len
-        if self._kept:
-            return tokenizer.encode_part(text, self.body.add_special_tokens, self._kept)
-        return tokenizer.encode(text, self.body.add_special_tokens, max_tokens=limit)
+            prompts = tokenized(model, "prompt", body.prompt, body.add_special_tokens, self._kept)
+            requests = {i: self._request(i, ids, params, DEFAULT_MAX_TOKENS) for i, ids in prompts}
+        self.requests = [requests[index] for index in range(len(requests))]
 
     def _choice(self, output: RequestOutput, sample: CompletionOutput, cursor: Cursor) -> Json:
         echo = self.body.echo and not cursor.started

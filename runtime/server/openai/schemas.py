@@ -11,6 +11,7 @@ from pagejax.runtime.server.wire.schema import (
     Items,
     JsonObject,
     ModelRequest,
+    QueuedRequest,
     SamplingRequest,
     Schema,
     Verbosity,
@@ -98,6 +99,21 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
     best_of: int | None = None
     suffix: Annotated[None, only("")] = None
+
+
+class PoolingRequest(QueuedRequest):
+    """The body of /classify, and most of that of /v1/embeddings."""
+
+    input: Annotated[list[str] | list[list[int]], PlainValidator(_as_prompts)]
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] | None = None
+    use_activation: bool = True
+
+
+class EmbeddingRequest(PoolingRequest):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
 
 
 class ClientNotes(Schema):

@@ -1,4 +1,4 @@
-"""One HTTP request that generates, in any protocol: from its body to the engine's requests."""
+"""One HTTP request for the engine, in any protocol: from its body to the engine's requests."""
 
 import abc
 import contextlib
@@ -6,27 +6,28 @@ import dataclasses
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 from pagejax.errors import InvalidRequestError
 from pagejax.runtime.server.errors import ApiError
 from pagejax.runtime.server.served_model import ServedModel
-from pagejax.runtime.server.wire.schema import Json, SamplingRequest
+from pagejax.runtime.server.wire.schema import Json, QueuedRequest, SamplingRequest
 from pagejax.runtime.values.messages import ChatPrompt, PreparedRequest
 from pagejax.runtime.values.outputs import RequestOutput, count_tokens
+from pagejax.runtime.values.pooling import PoolingParams
 from pagejax.runtime.values.sampling_params import SamplingParams, StructuredOutputsParams
 
 _SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 _TIER_PRIORITIES = {"priority": -1, "flex": 1}
 
 
-class Generation(abc.ABC):
-    """A protocol fills `requests`, and turns their outputs into a whole answer or server-sent events."""
+class Exchange(abc.ABC):
+    """A protocol fills `requests`, and turns their outputs into a whole answer."""
 
-    def __init__(self, model: ServedModel, body: SamplingRequest) -> None:
-        options = model.options
+    work: ClassVar[str] = "Generation"  # as an error names it
+
+    def __init__(self, model: ServedModel, body: QueuedRequest) -> None:
         model.check_name(body.model)
-        check_count("stop", len(body.stop), options.max_stop_strings, "stop strings")
-        check_count("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them")
         self.model, self.body = model, body
         self.adapter = model.adapters.get(body.model or "")
         self.model_name = self.adapter.lora_name if self.adapter else model.name
@@ -40,6 +41,45 @@ class Generation(abc.ABC):
     def whole(self) -> Json:
         """The plain answer, once every final output is recorded."""
 
+    def record(self, output: RequestOutput) -> None:
+        for sample in output.outputs:
+            if sample.finish_reason == "error":
+                raise ApiError(500, f"{self.work} failed: {sample.stop_reason}")
+            if sample.finish_reason == "abort":  # nobody reads the answer, and it may lack its logprobs
+                raise ApiError(499, "The client closed the connection.")
+        self._outputs[self._prompt_indices[output.request_id]] = output
+
+    def _prepare(
+        self, index: int, prompt: list[int] | ChatPrompt, params: SamplingParams | PoolingParams
+    ) -> PreparedRequest:
+        body = self.body
+        request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
+        self._prompt_indices[request_id] = index
+        return self.model.prepare_request(
+            request_id,
+            prompt,
+            params,
+            lora_request=self.adapter,
+            priority=self.priority,
+            deadline=body.deadline,
+            dp_rank=body.dp_rank,
+            dp_relax=body.dp_relax,
+            cache_salt=body.cache_salt,
+            tenant=body.tenant if self.model.facts.options.scheduling_policy == "fair" else None,
+        )
+
+
+class Generation(Exchange):
+    """An exchange that samples, and whose answer may be server-sent events instead."""
+
+    body: SamplingRequest
+
+    def __init__(self, model: ServedModel, body: SamplingRequest) -> None:
+        super().__init__(model, body)
+        options = model.options
+        check_count("stop", len(body.stop), options.max_stop_strings, "stop strings")
+        check_count("stop_token_ids", len(body.stop_token_ids or ()), options.max_stop_token_ids, "of them")
+
     @abc.abstractmethod
     def events(self, output: RequestOutput) -> bytes:
         """Records `output`, and returns the events for what is new in it."""
@@ -50,14 +90,6 @@ class Generation(abc.ABC):
     @abc.abstractmethod
     def error_events(self, error: Exception) -> bytes:
         """For a failure after the first event."""
-
-    def record(self, output: RequestOutput) -> None:
-        for sample in output.outputs:
-            if sample.finish_reason == "error":
-                raise ApiError(500, f"Generation failed: {sample.stop_reason}")
-            if sample.finish_reason == "abort":  # nobody reads the answer, and it may lack its logprobs
-                raise ApiError(499, "The client closed the connection.")
-        self._outputs[self._prompt_indices[output.request_id]] = output
 
     def num_unsent_tokens(self, output: RequestOutput) -> int:
         sent = self._outputs.get(self._prompt_indices[output.request_id])
@@ -82,28 +114,14 @@ class Generation(abc.ABC):
         params: SamplingParams,
         fallback_max_tokens: int | None = None,
     ) -> PreparedRequest:
-        body = self.body
         if params.max_tokens is None:
             length = len(prompt.token_ids if isinstance(prompt, ChatPrompt) else prompt)
             limit = self.model.default_max_tokens(length, params.min_tokens, fallback_max_tokens)
             params = params if limit is None else dataclasses.replace(params, max_tokens=limit)
-        request_id = f"{body.request_id}/{index}/{uuid.uuid4().hex[:12]}"  # a client's may repeat
-        self._prompt_indices[request_id] = index
-        return self.model.prepare_request(
-            request_id,
-            prompt,
-            params,
-            lora_request=self.adapter,
-            priority=self.priority,
-            deadline=body.deadline,
-            dp_rank=body.dp_rank,
-            dp_relax=body.dp_relax,
-            cache_salt=body.cache_salt,
-            tenant=body.tenant if self.model.facts.options.scheduling_policy == "fair" else None,
-        )
+        return self._prepare(index, prompt, params)
 
 
-def _priority(model: ServedModel, body: SamplingRequest) -> int:
+def _priority(model: ServedModel, body: QueuedRequest) -> int:
     """A service tier stands in for a priority, as far as the server grants it."""
     least = model.options.min_priority
     if "priority" in body.model_fields_set:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from pagejax.runtime.async_llm import Observer, OutputStream
 from pagejax.runtime.server.errors import EXPECTED_ERRORS
 from pagejax.runtime.server.processes.loop_client import LoopClient
-from pagejax.runtime.server.wire.generation import Generation
+from pagejax.runtime.server.wire.generation import Exchange, Generation
 from pagejax.runtime.server.wire.schema import Json
 from pagejax.runtime.values.outputs import RequestOutput
 
@@ -26,20 +26,21 @@ def json_response(body: Json) -> Response:
 
 
 class AnswerResponse(Response):
-    def __init__(self, client: LoopClient, answer: Generation, observer: Observer) -> None:
+    def __init__(self, client: LoopClient, answer: Exchange, observer: Observer) -> None:
         super().__init__()
         self._client, self._answer, self._observer = client, answer, observer
         self._params = answer.requests[0].params
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streamed = self._answer.body.stream
+        answer = self._answer
+        streamed = answer if isinstance(answer, Generation) and answer.body.stream else None
         with self._client.submit(
-            self._answer.requests, final_only=not streamed, observer=self._observer
+            answer.requests, final_only=not streamed, observer=self._observer
         ) as outputs:
             watcher = asyncio.create_task(_abort_on_disconnect(receive, outputs))
             try:
                 if streamed:
-                    await self._send_events(outputs, send)
+                    await self._send_events(streamed, outputs, send)
                 else:
                     await (await self._whole(outputs))(scope, receive, send)
             finally:
@@ -48,15 +49,16 @@ class AnswerResponse(Response):
     async def _whole(self, outputs: OutputStream) -> Response:
         async for output in outputs:
             self._answer.record(output)
-        if self._params.logprobs is None and self._params.prompt_logprobs is None:
+        has_logprobs = self._params.logprobs is not None or self._params.prompt_logprobs is not None
+        if isinstance(self._answer, Generation) and not has_logprobs:
             return json_response(self._answer.whole())
         return await asyncio.to_thread(lambda: json_response(self._answer.whole()))  # can take seconds
 
-    async def _send_events(self, outputs: OutputStream, send: Send) -> None:
-        answer, started = self._answer, False
+    async def _send_events(self, answer: Generation, outputs: OutputStream, send: Send) -> None:
+        started = False
         try:
             async for output in outputs:
-                if self._has_many_logprobs(output):
+                if self._has_many_logprobs(answer, output):
                     events = await asyncio.to_thread(answer.events, output)
                 else:
                     events = answer.events(output)
@@ -74,11 +76,11 @@ class AnswerResponse(Response):
             last = answer.error_events(error)
         await send({"type": "http.response.body", "body": last})
 
-    def _has_many_logprobs(self, output: RequestOutput) -> bool:
+    def _has_many_logprobs(self, answer: Generation, output: RequestOutput) -> bool:
         """Those of a prompt, or of all the tokens that a slow reader has missed."""
         if self._params.prompt_logprobs is not None:
             return True
-        return self._params.logprobs is not None and self._answer.num_unsent_tokens(output) > _FEW_TOKENS
+        return self._params.logprobs is not None and answer.num_unsent_tokens(output) > _FEW_TOKENS
 
 
 async def _abort_on_disconnect(receive: Receive, outputs: OutputStream) -> None:

@@ -101,7 +101,36 @@ class ModelRequest(Schema):
     model: str | None = None
 
 
-class SamplingRequest(ModelRequest):
+class QueuedRequest(ModelRequest):
+    """What places a request in the queue."""
+
+    request_id: str | None = Field(None, pattern=REQUEST_ID_PATTERN)
+    priority: int = 0
+    service_tier: Literal["auto", "default", "standard_only", "scale", "flex", "priority"] | None = None
+    deadline: float | None = None
+    dp_rank: int | None = None
+    dp_relax: bool = True
+    cache_salt: str | None = None
+
+    # These never change an answer.
+    user: str | None = None
+    metadata: JsonObject | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+
+    _tenant: str | None = None  # no field, so that a client cannot name another's
+
+    @property
+    def tenant(self) -> str | None:
+        return self._tenant
+
+    @tenant.setter
+    def tenant(self, name: str | None) -> None:
+        self._tenant = name
+
+
+class SamplingRequest(QueuedRequest):
     """What every protocol takes, as its own field or as vLLM's or our addition.
 
     None leaves the choice to generation_config.json.
@@ -126,29 +155,4 @@ class SamplingRequest(ModelRequest):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     structured_outputs: StructuredOutputs | None = None
-
-    request_id: str | None = Field(None, pattern=REQUEST_ID_PATTERN)
-    priority: int = 0
-    service_tier: Literal["auto", "default", "standard_only", "scale", "flex", "priority"] | None = None
-    deadline: float | None = None
-    dp_rank: int | None = None
-    dp_relax: bool = True
-    cache_salt: str | None = None
-
-    # These never change an answer.
-    user: str | None = None
-    metadata: JsonObject | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
-    spaces_between_special_tokens: bool | None = None  # for slow tokenizers, which are never used
-
-    _tenant: str | None = None  # no field, so that a client cannot name another's
-
-    @property
-    def tenant(self) -> str | None:
-        return self._tenant
-
-    @tenant.setter
-    def tenant(self, name: str | None) -> None:
-        self._tenant = name
+    spaces_between_special_tokens: bool | None = None  # only for slow tokenizers, which are never used
