@@ -91,7 +91,8 @@ def run(flag_values: flags.FlagValues, args: list[str]) -> None:
         if flag_values[name].present and not any(own.temperature for own in params):
             raise ValueError(f"--{name} has no effect on greedy output. Give a --temperature above 0.")
     adapters = _adapters(records, flag_values.lora_path, options)
-    output = flag_values.output or ("-" if flag_values.prompt_file or defaults.logprobs is not None else None)
+    has_details = defaults.logprobs is not None or options.enable_return_routed_experts
+    output = flag_values.output or ("-" if flag_values.prompt_file or has_details else None)
     _check_outputs(flag_values, options)
 
     with contextlib.closing(start_engine(options)) as engine:
@@ -258,4 +259,8 @@ def _json_line(result: RequestOutput, record: PromptRecord) -> str:
         "prompt_logprobs": result.prompt_logprobs,
         "outputs": result.outputs,
     }
-    return json.dumps(line, default=dataclasses.asdict) + "\n"
+    return json.dumps(line, default=_plain) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else dataclasses.asdict(value)

@@ -63,9 +63,9 @@ def serve(start_pair, folder):
     return processes, log, re.search(r"http://[\d.:]+\d", ready[1])[0]
 
 
-def complete(url, body):
+def complete(url, body, path="/v1/completions"):
     request = urllib.request.Request(
-        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
     return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
 
@@ -110,6 +110,9 @@ def test_an_idle_cluster_lives_and_sigterm_ends_it_cleanly(start_pair, folder, l
     body = {"prompt": "Hello", "max_tokens": 5, "temperature": 0, "dp_rank": 1, "dp_relax": False}
     answer = json.load(complete(url, body))
     assert answer["choices"][0]["text"] == generate(llm, "Hello", greedy(5))[0].outputs[0].text
+    answer = json.load(complete(url, {"input": "Hello", "dp_rank": 1, "dp_relax": False}, "/v1/embeddings"))
+    expected = llm.embed("Hello", use_tqdm=False)[0].outputs.embedding
+    assert answer["data"][0]["embedding"] == pytest.approx(expected, abs=1e-5)
     processes[0].send_signal(signal.SIGTERM)
     assert [process.wait(60) for process in processes] == [0, 0], log(0) + log(1)
 

@@ -1,11 +1,16 @@
 """The experts that the engine reports, against those of the dense forward."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
+from absl import flags
 
 from pagejax import SamplingParams
 from pagejax.models import load_model
+from pagejax.runtime.cli import generate as command
+from pagejax.runtime.cli.arguments import parse
 from tests.support.engines import drain, generate, greedy, prompt, small_llm, with_drafts
 from tests.support.tiny import write_tiny_checkpoint
 
@@ -97,6 +102,17 @@ def test_tokens_keep_the_experts_that_made_them_and_a_trainer_replays_those(mixt
     experts = np.pad(sample.routed_experts, [(0, LENGTH - 13), (0, 0), (0, 0)], constant_values=-1)[None]
     replayed = model.token_logprobs(padded(output, sample), routed_experts=experts)
     assert float(replayed[0, 5:13].sum()) == pytest.approx(sample.cumulative_logprob, abs=1e-4)
+
+
+def test_the_binary_writes_them_as_lists(mixture, monkeypatch, capfd):
+    llm, flag_values = mixture[1], flags.FlagValues()
+    monkeypatch.setattr(command, "start_engine", lambda options: llm.engine)
+    monkeypatch.setattr(llm.engine, "close", llm.engine.reset)
+    command.define_flags(flag_values)
+    arguments = ["--prompt=Hello", "--max_tokens=2", "--enable_return_routed_experts"]
+    command.run(flag_values, parse([llm.engine.options.model, *arguments], flag_values))
+    written = json.loads(capfd.readouterr().out)["outputs"][0]["routed_experts"]
+    assert written == generate(llm, "Hello", greedy(2))[0].outputs[0].routed_experts.tolist()
 
 
 def test_refusals_and_the_default(llm, tmp_path):

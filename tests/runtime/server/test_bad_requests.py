@@ -177,7 +177,7 @@ def test_prompts_are_counted_before_they_are_checked(server):
 
 def test_other_statuses(server):
     assert check_error(call(server, COMPLETIONS, {"prompt": "Hi", "model": "big"}), 404)["param"] == "model"
-    check_error(call(server, "/v1/embeddings", {}), 404)
+    check_error(call(server, "/v1/images/generations", {}), 404)
     check_error(call(server, COMPLETIONS), 405)
     check_error(call(server, COMPLETIONS, b"", {**AUTH, "Content-Length": str(2**40)}), 413)
     check_error(call(server, COMPLETIONS, iter([b" " * 2**20] * 5)), 413)  # chunked, so of unknown length
