@@ -2,7 +2,7 @@
 
     python -m benchmarks.server_tokens --against=ANOTHER_CHECKOUT/src
 
-The device answers each step with the tokens of its first. With --step_ms it sleeps like a real one, so that a
+The device answers each step at once, with fixed tokens. With --step_ms it sleeps like a real one, so that a
 server which keeps up sends each token in a chunk of its own. Without, a chunk has all that its reader missed.
 """
 
@@ -27,23 +27,22 @@ CONFIG = {
     "max_position_embeddings": 4096,
 }
 FREE_DEVICE = """
-import os, time
+import os, sys, time
+import numpy as np
 from pagejax.runtime.cli import engine_flags
 from pagejax.runtime.cli.main import main
 
 def start_engine(options, start=engine_flags.start_engine):
     engine = start(options)
-    results, due, launch = {}, [0.0], engine.runner.launch
+    result, due = sys.modules[engine.runner.__module__].StepResult, [0.0]
 
-    def free_launch(weights, step):
-        if step.bucket not in results:
-            results[step.bucket] = launch(weights, step)
-        if pause := float(os.environ["STEP_MS"]) / 1000:
+    def launch(_, step):
+        if pause := float(os.environ.get("STEP_MS", 0)) / 1000:
             time.sleep(max(due[0] - time.monotonic(), 0))
             due[0] = time.monotonic() + pause
-        return results[step.bucket]
+        return result(np.arange(1000, 1000 + step.bucket.num_rows, dtype=np.int32), None, [])
 
-    engine.runner.launch = free_launch
+    engine.runner.launch = launch
     engine.runner.warm_up = lambda *_: None
     return engine
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -21,6 +20,7 @@ from pagejax.runtime.server.app import App
 from pagejax.runtime.server.gate import guarded_app
 from pagejax.runtime.server.options import ServerOptions
 from pagejax.runtime.server.processes import link
+from pagejax.runtime.server.processes.collector import defer_full_collections
 from pagejax.runtime.server.processes.loop_client import LoopClient
 from pagejax.runtime.server.processes.shared import SharedProxy
 from pagejax.runtime.server.served_model import ServedModel
@@ -70,7 +70,7 @@ async def _serve(
     if index == 0:
         model.log_formats()
     client = LoopClient(messages, front.outputs, await _receive(messages), http.drain)
-    gc.freeze()  # or each full collection walks the tokenizer's tables and pauses every stream
+    defer_full_collections()
     metrics = app.attach(client, model)
     await asyncio.to_thread(shared.exchange, metrics.tally())
     is_serving.set()

@@ -11,6 +11,7 @@ from typing import Any
 
 from pagejax.runtime.async_llm import EngineStoppedError, Observer, OutputStream
 from pagejax.runtime.server.processes import link
+from pagejax.runtime.server.processes.collector import YoungPrompts
 from pagejax.runtime.text.output_builder import OutputBuilder
 from pagejax.runtime.values.messages import PreparedRequest
 from pagejax.runtime.values.outputs import EngineStats
@@ -29,7 +30,7 @@ class LoopClient:
         self._connection, self._outputs, self._drain = connection, outputs, drain
         self._streams: dict[str, OutputStream] = {}
         self._calls: dict[int, asyncio.Future[Exception | None]] = {}
-        self._numbers = itertools.count()
+        self._numbers, self._young = itertools.count(), YoungPrompts()
         self._stop_reason: str | None = None
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
@@ -41,6 +42,7 @@ class LoopClient:
     ) -> OutputStream:
         self.check_health()
         self._send(link.Submit(list(requests)))
+        self._young.add(requests)
         names = [request.request_id for request in requests]
         stream = OutputStream(names, final_only, observer, self.stats.num_steps, self._abort)
         for request in requests:

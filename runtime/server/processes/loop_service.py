@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pagejax.runtime.async_llm import QueueFullError
 from pagejax.runtime.server.processes import link
+from pagejax.runtime.server.processes.collector import YoungPrompts
 from pagejax.runtime.values.messages import Ended, PreparedRequest
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class LoopService:
         self._max_waiting, self._has_failed = max_waiting, False
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._open: dict[str, _Submission] = {}  # by sample
+        self._young = YoungPrompts()
         self._compilers = concurrent.futures.ThreadPoolExecutor(32, "pagejax-grammars")
 
     def start(self, engine: Engine) -> None:
@@ -104,6 +106,7 @@ class LoopService:
                 peer.send(link.Returned(number, failure))
 
     def _accept(self, submission: _Submission) -> None:
+        self._young.add(submission.requests)
         self._open.update(dict.fromkeys(submission.sample_ids, submission))
         if constraint := submission.requests[0].params.structured_outputs:
             # The step loop then finds it compiled, and holds up no stream.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import os
 import socket
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING
 from pagejax.runtime.server.metrics import load_line
 from pagejax.runtime.server.options import ServerOptions, sampling_defaults
 from pagejax.runtime.server.processes import link
+from pagejax.runtime.server.processes.collector import defer_full_collections
 from pagejax.runtime.server.processes.loop_service import LoopService, Peer
 from pagejax.runtime.server.processes.shared import Shared
 
@@ -60,7 +60,7 @@ def serve(
                 engine.add_lora(adapter)
             service.tell_all(engine.front.facts)
             engine.warm_up(show_progress=sys.stderr.isatty())
-            gc.freeze()  # or each full collection walks all of JAX and pauses every stream
+            defer_full_collections()
             service.start(engine)
             for child in children:
                 child.is_ready.wait()
