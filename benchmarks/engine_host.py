@@ -5,6 +5,9 @@
 The model has Llama-3-8B's 32 layers, so dispatch handles as many arrays, but is very narrow. Times are CPU
 times of the engine's thread, which leave out its waits for the device. A sample is the mean over a page's
 steps, in each of which a sixteenth of the requests fills a page, and a figure is the median sample.
+
+The programs take and return as many arrays as the real ones, and compute nothing. With --run_model the real
+ones run, on the host's own cores, and so empty its caches between two steps as no accelerator does.
 """
 
 import collections
@@ -18,10 +21,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.cpu_workloads import make_parser, random_job, report
 from pagejax import LLM, SamplingParams
+from pagejax.runtime.device.forward import StepOutputs
+from pagejax.runtime.device.step_buffer import StepInputs
+from pagejax.runtime.device.transfer import shardings_of
 from pagejax.runtime.engine.engine import Engine
 
 CONFIG = {
@@ -55,7 +62,7 @@ class Stopwatch:
         return 1e3 * statistics.median(np.reshape(self._seconds[stage], (-1, PAGE_SIZE)).mean(1))
 
 
-def run_steps(engine: Engine, watch: Stopwatch, after: Callable[[], object] = tuple) -> None:
+def run_steps(engine: Engine, watch: Stopwatch) -> None:
     """The two sides in turn, with a pickle between them as in `pagejax serve`."""
 
     def loop_side() -> bytes:
@@ -69,21 +76,31 @@ def run_steps(engine: Engine, watch: Stopwatch, after: Callable[[], object] = tu
     for _ in range(NUM_SAMPLES * PAGE_SIZE):
         num_outputs = watch.timed("text", text_side)(watch.timed("loop", loop_side)())
         assert num_outputs == engine.num_ranks * NUM_RUNNING, "the engine left its steady state"
-        after()
 
 
-def empty_program(engine: Engine) -> tuple[Callable[[], None], int]:
-    """A program that takes the step's arrays and hands back its state, and the number of those arrays."""
-    weights = engine.weights.for_step()
-    state = [leaf.copy() for leaf in jax.tree.leaves(engine.runner._state)]
-    buffer = np.zeros(NUM_RUNNING, np.int32)
-    jitted = jax.jit(lambda weights, state, buffer: state, donate_argnums=1, keep_unused=True)
-    program = jitted.lower(weights, state, buffer).compile()
+def empty_the_programs(engine: Engine) -> None:
+    programs, b = engine.runner.programs, engine.runner._blueprint
+    target, by_rank = b.target, b.target.by_rank
+    (bucket,) = [each for each in b.batch.buckets if each.decode_only and each.num_tokens == NUM_RUNNING]
+    column = target.on_each_rank((NUM_RUNNING,))
 
-    def launch() -> None:
-        state[:] = program(weights, state, buffer)
+    def tokens() -> jax.Array:
+        return jnp.arange(column.shape[0]) % NUM_RUNNING + 1000
 
-    return launch, len(weights) + len(state) + 1
+    def forward(_weights: Any, state: Any, _buffer: Any) -> Any:
+        return state, StepOutputs(tokens(), tokens(), tokens())
+
+    def draw(_logits: Any, _rows: Any, last_tokens: Any) -> Any:
+        return tokens(), last_tokens
+
+    shardings = shardings_of(b.abstract_state), by_rank
+    buffer = target.on_each_rank((sum(StepInputs.sizes(bucket)),))
+    jitted = jax.jit(forward, donate_argnums=1, keep_unused=True, out_shardings=shardings)
+    programs._compiled["forward", bucket] = jitted.lower(
+        engine.weights.for_step(), b.abstract_state, buffer
+    ).compile()
+    jitted = jax.jit(draw, donate_argnums=2, keep_unused=True, out_shardings=(target.readable, by_rank))
+    programs._compiled["draw", NUM_RUNNING] = jitted.lower(column, column, column).compile()
 
 
 def print_stages(engine: Engine) -> None:
@@ -97,23 +114,26 @@ def print_stages(engine: Engine) -> None:
     }
     for stage, (owner, name) in stages.items():
         setattr(owner, name, watch.timed(stage, getattr(owner, name)))
-    launch, num_arrays = empty_program(engine)
-    run_steps(engine, watch, after=watch.timed("empty", launch))
+    run_steps(engine, watch)
     print("    " + ", ".join(f"{stage} {watch.ms(stage):.2f}" for stage in stages))
-    print(f"    dispatching an empty program with the same {num_arrays} arrays: {watch.ms('empty'):.2f}")
+    num_arrays = len(jax.tree.leaves((engine.weights.for_step(), engine.runner._state))) + 1
+    print(f"    the model's program takes {num_arrays} arrays")
 
 
-def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool) -> None:
-    print(f"{num_ranks} x {NUM_RUNNING} running requests, {fuse_weights=}, in ms a step")
+def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool, run_model: bool) -> None:
+    print(f"{num_ranks} x {NUM_RUNNING} running requests, {fuse_weights=}, {run_model=}, in ms a step")
     options = {"max_num_seqs": NUM_RUNNING, "max_num_batched_tokens": NUM_RUNNING, "num_pages": 4096}
     options |= {"page_size": PAGE_SIZE, "data_parallel_size": num_ranks, "fuse_weights": fuse_weights}
     with LLM(folder, load_format="dummy", tokenizer=tokenizer, **options) as llm:
         engine, count, watch = llm.engine, num_ranks * NUM_RUNNING, Stopwatch()
-        for index, prompt in enumerate(random_job([1] * count, []).prompts):
-            engine.add_request(str(index), prompt, SamplingParams(max_tokens=220, ignore_eos=True))
-            if (index + 1) % (count // PAGE_SIZE) == 0:
-                engine.step()
-        engine.step()
+        if not run_model:
+            empty_the_programs(engine)
+        # Those that wait take over a sixteenth of the slots in each step, so one program runs throughout.
+        lengths = [1 + index % PAGE_SIZE for index in range(count)] + [220] * count
+        for index, prompt in enumerate(random_job([1] * len(lengths), []).prompts):
+            engine.add_request(str(index), prompt, SamplingParams(max_tokens=lengths[index], ignore_eos=True))
+        for _ in range(PAGE_SIZE + 2):
+            engine.step()
         run_steps(engine, watch)
         report("the step loop", watch.ms("loop"), at_most=TARGET_MS[num_ranks])
         print_stages(engine)
@@ -123,12 +143,13 @@ def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool) -> 
 def main() -> None:
     parser = make_parser(__doc__, ["1", "8"], ["1", "8"])
     parser.add_argument("--fuse_weights", action="store_true", help="as the binary does on a GPU")
+    parser.add_argument("--run_model", action="store_true")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for num_ranks in args.parts:
-            measure(folder, args.model, int(num_ranks), args.fuse_weights)
+            measure(folder, args.model, int(num_ranks), args.fuse_weights, args.run_model)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 import sys
 
 
-def count_lines(function):
-    """The lines of Python that a call runs."""
+def count_lines(function, within=""):
+    """The lines of Python that a call runs, in the files whose path has `within`."""
     count = 0
 
-    def trace(_frame, event, _argument):
+    def trace(frame, event, _argument):
         nonlocal count
         count += event == "line"
-        return trace
+        return trace if within in frame.f_code.co_filename else None
 
     before = sys.gettrace()
     sys.settrace(trace)

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from pagejax import SamplingParams, StructuredOutputsParams
 from pagejax.runtime.engine.sample import Sample
 from pagejax.runtime.text.output_builder import OutputBuilder
 from tests.support.engines import drain, generate, greedy, prompt, tokens_of
+from tests.support.lines import count_lines
 
 PARAMS = [
     greedy(12, logprobs=2, prompt_logprobs=1),
@@ -52,6 +54,21 @@ def test_the_two_sides_give_the_engines_outputs_through_pickles_alone(llm, tight
     assert any(output.metrics.num_preemptions for output in finished.values())
     expected = generate(llm, prompts, PARAMS)
     assert [content(finished[str(index)]) for index in range(len(PARAMS))] == list(map(content, expected))
+
+
+def test_a_steady_step_runs_no_python_per_request_and_sends_one_message(llm):
+    def lines(num_requests):
+        for index in range(num_requests):
+            params = greedy(8, logprobs=2, temperature=1, top_k=5, presence_penalty=1)
+            llm.engine.add_request(str(index), [index], params)
+        llm.engine.step()
+        count = count_lines(llm.engine.loop.step, within=f"{os.sep}pagejax{os.sep}")
+        (message,) = llm.engine.loop.take_updates()
+        assert len(message.token_ids) == len(message.scores.ranks) == num_requests
+        llm.engine.reset()
+        return count
+
+    assert lines(3) == lines(4) > 50
 
 
 def test_running_a_request_leaves_it_as_it_was(llm):
