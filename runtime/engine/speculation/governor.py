@@ -2,7 +2,7 @@
 
 A *round* is a step with drafts. Its gain is the time that plain steps would have taken for its extra tokens,
 less the time that it added. Rounds run while a gain is expected, and one is tried now and then when none is.
-Two accounts bound the loss where the expectation is wrong, and each is refilled by a share of the time.
+Three accounts bound the loss where the expectation is wrong, and each is refilled by a share of the time.
 """
 
 import bisect
@@ -18,13 +18,14 @@ _LOSS_SHARE = 0.01  # of the engine's time, for rounds and catching up that turn
 _LOOK_SHARE = 0.005  # and for looking for drafts in vain
 # These three are in plain steps.
 _MOST_DEBT = 8
-_MOST_OVERDRAFT = 64
+_MOST_OVERDRAFT = 32
 _MOST_SAVINGS = 512
 
-_ROUNDS_PER_PLAIN_STEP = 64  # whose time changes as the contexts grow
+_ROUNDS_PER_PLAIN_STEP = 128  # whose time changes as the contexts grow
 _STEPS_REMEMBERED = 1024
 _TRIAL_DEPTH = 3
-_FIRST_TRIALS = 4  # follow each other at once, so that one miss does not stand for long
+_FIRST_TRIALS = 6  # come at once and their losses are not booked: a first run may be slow
+_IMPLAUSIBLE = 0.7  # a round that takes less of a plain step than this shows that time to be out of date
 _HORIZON = 256  # the most tokens that a request is expected to have left, since it may stop early
 _FREE_LAG = 8  # what a draft model misses in a few plain steps
 _PRIOR_WEIGHT = 4
@@ -34,13 +35,14 @@ _PRIOR_WEIGHT = 4
 class Acceptance:
     """Of drafts whose predecessors were all accepted. Old rounds fade."""
 
-    memory: float = 0.9
+    memory: float = 0.96  # for each draft
     hits: float = 0.0
     tries: float = 0.0
 
     def add(self, num_accepted: int, num_drafts: int) -> None:
-        self.hits = self.memory * self.hits + num_accepted
-        self.tries = self.memory * self.tries + min(num_accepted + 1, num_drafts)
+        num_tries = min(num_accepted + 1, num_drafts)
+        kept = self.memory**num_tries
+        self.hits, self.tries = kept * self.hits + num_accepted, kept * self.tries + num_tries
 
     def rate(self, prior: float) -> float:
         return (self.hits + _PRIOR_WEIGHT * prior) / (self.tries + _PRIOR_WEIGHT)
@@ -64,7 +66,7 @@ class Load(NamedTuple):
 
 
 class Times:
-    """Seconds by size: the median of the last few, and a line through those for a size that has none."""
+    """Seconds by size: the median of the last few or a lower latest, and a line for the sizes between."""
 
     def __init__(self) -> None:
         self.typical: dict[int, float] = {}
@@ -74,7 +76,7 @@ class Times:
     def add(self, size: int, seconds: float) -> None:
         recent = self._recent.setdefault(size, collections.deque(maxlen=5))
         recent.append(seconds)
-        self.typical[size] = statistics.median_low(recent)  # a busy machine only ever adds time
+        self.typical[size] = min(statistics.median_low(recent), seconds)  # a busy machine only ever adds time
         self._fresh.add(size)
 
     def forget_stale(self) -> None:
@@ -101,22 +103,23 @@ class Governor:
         """The sizes are the tokens of the engine's buckets."""
         self._decode_sizes, self._mixed_sizes, self._has_model = decode_sizes, mixed_sizes, has_model
         self._plain, self._mixed, self._passes = Times(), Times(), Times()
-        self._acceptance = Acceptance(memory=0.98)
+        self._acceptance = Acceptance(memory=0.985)
         self._num_steps = self._num_rounds = 0
         self._plain_at: dict[int, int] = {}  # by size, the number of rounds when it was last timed
         self._debt = 0.0  # what rounds have lost of late
+        self._unpaid = 0.0  # the same with their catching up; a trial waits until this is nothing
         self._savings = 0.0  # what all speculation has gained; it pays for catching up
         self._rest = 0.0  # the time until the next look
 
     def add_step(self, num_tokens: int, decode_only: bool, seconds: float) -> None:
         """A step of the model, without any draft model's time. `num_tokens` is the fullest rank's."""
         times, size = self._plain if decode_only else self._mixed, self._size(num_tokens, decode_only)
+        is_first = size not in times.typical
         times.add(size, seconds)
-        if decode_only:
+        if decode_only and not is_first:  # which may have met a stall, and would make any round look good
             self._plain_at[size] = self._num_rounds
         typical = times.typical[size]  # so that a pause of the caller's earns nothing
-        self._debt = max(self._debt - _LOSS_SHARE * typical, 0.0)
-        self._savings += _LOSS_SHARE * typical
+        self._book(_LOSS_SHARE * typical)
         self._rest -= typical
         self._num_steps += 1
         if not self._num_steps % _STEPS_REMEMBERED:
@@ -151,14 +154,16 @@ class Governor:
         without = without if num_tokens[0] > load.most_decodes else floor[1]
         drafting = list(map(self._pass_seconds, passes))
         catching_up = max(drafting[0] - self._pass_seconds(num_drafting), 0.0) if drafting else 0.0
-        gain = num_accepted * floor[1] / load.num_decodes - max(with_drafts - without, 0.0) - sum(drafting)
-        self._debt = max(self._debt - gain - catching_up, 0.0)
-        self._savings = min(self._savings + gain, _MOST_SAVINGS * floor[1])
+        added = max(with_drafts - without, 0.0) + sum(drafting) - catching_up
+        gain = num_accepted * floor[1] / load.num_decodes - added
+        if self._mixed.typical.get(self._size(num_tokens[1], False), floor[1]) < _IMPLAUSIBLE * floor[1]:
+            self._plain_at[floor[0]], gain = -_ROUNDS_PER_PLAIN_STEP, min(gain, 0.0)
+        self._book(gain if self._num_rounds >= _FIRST_TRIALS else max(gain, 0.0), catching_up)
         self._num_rounds += 1
 
     def add_catch_up(self, num_tokens: int) -> None:
         """A run of the draft model that made no drafts."""
-        self._savings -= self._pass_seconds(num_tokens)
+        self._book(0.0, self._pass_seconds(num_tokens))
 
     def add_vain_look(self, load: Load, seconds: float) -> None:
         if floor := self._floor(load):
@@ -176,18 +181,24 @@ class Governor:
         floor = self._floor(load)
         assert floor is not None
         self._savings = min(self._savings, _MOST_SAVINGS * floor[1])
-        chosen = {}
-        if self._passes.typical or not self._has_model:
-            affordable = self._affordable(candidates, -_MOST_OVERDRAFT * floor[1])
-            chosen = self._best_round(load, floor, affordable) if affordable else {}
-        if not chosen and (not self._debt or self._num_rounds < _FIRST_TRIALS):
-            chosen = self._trial(floor[1] / load.num_decodes, self._affordable(candidates, 0.0))
-        return chosen
+        if self._savings < -_MOST_OVERDRAFT * floor[1] or 2 * self._debt > _MOST_DEBT * floor[1]:
+            candidates = [each for each in candidates if each.lag <= _FREE_LAG or each.is_begun]
+        is_timed = self._passes.typical or not self._has_model
+        if candidates and is_timed and (chosen := self._best_round(load, floor, candidates)):
+            return chosen
+        if self._unpaid:
+            is_early, may_go_on = self._num_rounds < _FIRST_TRIALS, not self._debt
+            candidates = [
+                each
+                for each in candidates
+                if (is_early and each.lag <= _FREE_LAG) or (may_go_on and each.is_begun)
+            ]
+        return self._trial(floor[1] / load.num_decodes, candidates)
 
-    def _affordable(self, candidates: Sequence[Candidate], least_savings: float) -> Sequence[Candidate]:
-        if self._savings >= least_savings:
-            return candidates
-        return [each for each in candidates if each.lag <= _FREE_LAG or each.is_begun]
+    def _book(self, gain: float, catching_up: float = 0.0) -> None:
+        self._debt = max(self._debt - gain, 0.0)
+        self._unpaid = max(self._unpaid - gain + catching_up, 0.0)
+        self._savings += gain - catching_up
 
     def _best_round(
         self, load: Load, floor: tuple[int, float], candidates: Sequence[Candidate]
@@ -250,7 +261,7 @@ class Governor:
     def _floor(self, load: Load) -> tuple[int, float] | None:
         """The size and the time of a plain step at this load, if one has been timed."""
         size = self._size(load.most_decodes, True)
-        return (size, self._plain.typical[size]) if load.num_decodes and size in self._plain.typical else None
+        return (size, self._plain.typical[size]) if load.num_decodes and size in self._plain_at else None
 
     def _size(self, num_tokens: int, decode_only: bool) -> int:
         sizes = self._decode_sizes if decode_only else self._mixed_sizes

@@ -28,11 +28,12 @@ class Speculator:
         config, buckets = blueprint.options.speculation, blueprint.batch.buckets
         self._max_drafts, self._max_tokens = config.num_speculative_tokens, buckets[-1].num_tokens
         self._model = DraftModel(blueprint.draft, runner) if blueprint.draft else None
-        sizes = ([each.num_tokens for each in buckets if each.decode_only is kind] for kind in (True, False))
-        self._governor = Governor(*sizes, has_model=bool(self._model))
+        plain, mixed = ([b.num_tokens for b in buckets if b.decode_only is kind] for kind in (True, False))
+        self._governor = Governor(plain, mixed, has_model=bool(self._model))
         self._is_adaptive = config.adaptive and runner.decides_alone
         self._looked_up: dict[str, list[int]] = {}
         self._last_end = 0.0  # of the latest step
+        self._num_launched = 0  # since then
 
     def forget(self) -> None:
         """For when every sample has lost its pages."""
@@ -42,6 +43,7 @@ class Speculator:
 
     def draft(self, plans: Sequence[StepPlan], samples: Mapping[str, Sample]) -> Round:
         """For every step, before it is packed."""
+        self._num_launched += 1
         if self._model is None:
             return Round(self._looked_up if self.wanted else {})
         for rank, plan in enumerate(plans):
@@ -63,13 +65,14 @@ class Speculator:
         num_accepted = self._add_verdicts(plans, sampled, samples)
         decodes, drafting, plain, total = zip(*map(_count_tokens, plans), strict=True)
         load = Load(sum(decodes), max(decodes))
-        if start_time is not None:
+        decode_only = all(count == len(plan.scheduled) for count, plan in zip(total, plans, strict=True))
+        # Where overlap starts or stops, the host's time falls to the wrong step. Only a prefill dwarfs that.
+        if start_time is not None and (self._num_launched == 1 or (self._num_launched and not decode_only)):
             # From end to end: a step with drafts overlaps with nothing, so the caller's time counts too.
             # Only before an admission can the engine have been idle.
             admits = any(item.admitted for plan in plans for item in plan.scheduled.chunks)
             start = max(self._last_end, start_time) if admits else self._last_end
             seconds = now - start - sum(each.seconds for each in round_.passes)
-            decode_only = all(count == len(plan.scheduled) for count, plan in zip(total, plans, strict=True))
             governor.add_step(max(total), decode_only, seconds)
             for each in dict.fromkeys(round_.passes):
                 governor.add_pass(*each)
@@ -78,7 +81,7 @@ class Speculator:
             governor.add_round(load, (max(plain), max(total)), passes, max(drafting), num_accepted)
         elif passes:
             governor.add_catch_up(passes[0])
-        self.wanted, self._last_end = {}, now
+        self.wanted, self._last_end, self._num_launched = {}, now, 0
         if not self._is_adaptive:
             self._want({each.id: each.max_drafts for each in self._candidates(plans, samples)}, samples)
         elif max(plain) < self._max_tokens and governor.may_look(load):  # a full step seldom comes alone

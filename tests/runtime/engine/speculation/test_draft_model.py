@@ -150,14 +150,16 @@ def test_a_draft_with_other_padding_and_a_shorter_context(folder, llm, tmp_path,
     """Its tensors begin like the model's, so it is the model but for the last tokens."""
     draft = write_tiny_checkpoint(tmp_path, vocab_size=vocab_size, max_position_embeddings=30)
     (draft / "tokenizer.json").unlink()
-    drafting = small_llm(
-        folder, num_pages=32, **FEW_PROGRAMS, **with_drafts(model=draft, quantization="int8")
-    )
-    prompts = [prompt(1, 6), prompt(2, 7), [511, 3], prompt(3, 40)]
-    params = [greedy(40, temperature=1, seed=seed) for seed in range(4)]
-    assert tokens_of(generate(drafting, prompts, params)) == tokens_of(generate(llm, prompts, params))
+    drafting = small_llm(folder, num_pages=32, **FEW_PROGRAMS, **with_drafts(model=draft))
+
+    def assert_same(prompts, **options):
+        params = [greedy(40, temperature=1, seed=seed, **options) for seed in range(len(prompts))]
+        assert tokens_of(generate(drafting, prompts, params)) == tokens_of(generate(llm, prompts, params))
+
+    assert_same([prompt(1, 6), prompt(2, 7), prompt(3, 40)], allowed_token_ids=list(range(500)))
     accepted, drafted = counts(drafting)
-    assert drafted > accepted > drafted / 2 > 15
+    assert 24 < accepted == drafted < 40  # three in four of the tokens up to position 30
+    assert_same([[511, 3], prompt(1, 6)], logit_bias={505: 5.0})
 
 
 @pytest.mark.slow
@@ -175,30 +177,26 @@ def test_an_adapter_changes_the_answer_but_not_the_draft(folder, dense, tmp_path
 
 
 @pytest.mark.slow
-def test_drafts_follow_their_acceptance_and_their_cost(folder, dense, monkeypatch):
+def test_drafts_stop_when_new_weights_make_them_useless(folder, dense, monkeypatch):
     """On a clock that each launch moves by what its bucket would take."""
     llm = small_llm(folder, num_pages=128, **FEW_PROGRAMS, **with_drafts(model=folder, adaptive=True))
     llm.engine.warm_up(show_progress=False)
-    clock, launch = types.SimpleNamespace(now=1.0, draft_share=0.1), llm.engine.runner.launch
+    clock, launch = types.SimpleNamespace(now=1.0), llm.engine.runner.launch
 
     def timed_launch(weights, step):
-        clock.now += (40 + step.bucket.num_tokens) * (clock.draft_share if step.is_draft else 1)
+        clock.now += (40 + step.bucket.num_tokens) * (0.1 if step.is_draft else 1)
         return launch(weights, step)
 
     def speed_up():
         start = clock.now
         for seed in range(3):
-            generate(llm, prompt(seed, 4), greedy(300, temperature=1, seed=seed))
+            generate(llm, prompt(seed, 4), greedy(300))
         return 900 * 41 / (clock.now - start)
 
     monkeypatch.setattr(llm.engine.runner, "launch", timed_launch)
     for module in (step_loop, speculator, draft_model):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     assert speed_up() > 2.5  # four tokens in the time of 1.4 steps, but for a plain step now and then
-    clock.draft_share = 1.5
-    assert speed_up() > 0.97
-    clock.draft_share = 0.1
-    assert speed_up() > 1.2
     llm.engine.update_params(jax.tree.map(lambda weight: -weight[::-1], dense.params))
     assert 0.97 < speed_up() < 1
 

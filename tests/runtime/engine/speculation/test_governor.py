@@ -117,10 +117,18 @@ def test_a_fixed_count_would_lose():
 def test_long_prompts_with_answers_that_stop_early_are_not_read_again_and_again():
     shape = {"prompt": 500, "output": 1000, "stops_after": 6}
     assert Run(CPU, **shape).speed_up(1, 0.9, 100, fixed=3) < 0.85
-    assert Run(CPU, **shape).speed_up(1, 0.9, 10_000) >= 0.97
+    assert Run(CPU, **shape).speed_up(1, 0.9, 4000) >= 0.97
 
 
 def test_it_follows_changes_of_acceptance_and_load():
     run = Run(CPU)
     for load, rate, least in [(1, 0.8, 1.6), (1, 0, 0.97), (1, 0.8, 1.4), (32, 0.5, 0.97), (2, 0.8, 1.3)]:
         assert run.speed_up(load, rate, 600) >= least
+
+
+def test_a_slow_spell_during_plain_steps_does_not_make_poor_drafts_look_good():
+    run = Run(CPU)
+    run.speed_up(1, 0.2, 100)
+    for _ in range(5):
+        run.governor.add_step(1, True, 10 * CPU.seconds(1, True))
+    assert run.speed_up(1, 0.2, 300) >= 0.97
