@@ -34,6 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--lora_dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=32, help="new ones for each request")
     args = parser.parse_args()
@@ -42,7 +43,8 @@ def main() -> None:
     options = {"params": model.params, "dtype": args.dtype, "skip_tokenizer_init": True, "num_pages": 512}
     options |= {"max_num_seqs": BATCH, "max_num_batched_tokens": BATCH * PROMPT_TOKENS}
     base = LLM(args.model, **options)
-    adapted = LLM(args.model, **options, enable_lora=True, max_loras=NUM_ADAPTERS, max_lora_rank=RANK)
+    slots = {"max_loras": NUM_ADAPTERS, "max_lora_rank": RANK, "lora_dtype": args.lora_dtype}
+    adapted = LLM(args.model, **options, **slots, enable_lora=True)
     random, start = np.random.default_rng(0), nnx.state(add_lora(model, RANK), nnx.LoRAParam)
     requests, seconds = [], []
     for number in range(NUM_ADAPTERS):

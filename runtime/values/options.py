@@ -137,6 +137,9 @@ class EngineOptions:
     enable_lora: bool = _option(False, bool, "Keep slots for LoRA adapters, which requests then choose.")
     max_loras: int = _option(1, int, "Different adapters that run at once on each rank.")
     max_lora_rank: int = _option(16, int, "The largest rank of an adapter.")
+    lora_dtype: str = _option(
+        "auto", str, "Of the adapters' factors. auto is the same as dtype.", choices=("auto", "bfloat16")
+    )
     max_cpu_loras: int | None = _option(
         None, int, "Adapters from files that stay in host memory. Default: max_loras, and those added ahead."
     )
@@ -192,7 +195,7 @@ class EngineOptions:
             raise ValueError(
                 "num_state_snapshots must be at least max_num_seqs: each sequence keeps its latest."
             )
-        for name in ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_target_modules"):
+        for name in ("max_loras", "max_lora_rank", "lora_dtype", "max_cpu_loras", "lora_target_modules"):
             if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):
                 raise ValueError(f"{name} has no effect without enable_lora.")
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:

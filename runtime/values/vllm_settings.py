@@ -43,7 +43,6 @@ ENGINE_ALREADY = {
     "language_model_only": Already(bool, "only the text model is loaded", _ON),
     "pipeline_parallel_size": Already(int, "layers are not split; use tensor_parallel_size", (1,)),
     "cpu_offload_gb": Already(float, "weights stay on the device; quantization makes them smaller", (0,)),
-    "lora_dtype": Already(str, "adapters are held in the model's dtype", ("auto",)),
     "fully_sharded_loras": Already(bool, "an adapter's factors are sharded as their layer is"),
     "specialize_active_lora": Already(bool, _COMPILED),
     "disable_log_stats": Already(bool, "only the server logs its load"),

@@ -149,7 +149,8 @@ def draw_up(
     step_form = StepForm(model, fuse=should_fuse(options, target.platform, model))
     module = step_form.module(step_form.abstract)
     slots = options.max_loras, options.max_lora_rank, options.lora_target_modules
-    bank = BankForm(model, step_form, target.dtype, *slots) if options.enable_lora else None
+    lora_dtype = target.dtype if options.lora_dtype == "auto" else jnp.dtype(options.lora_dtype)
+    bank = BankForm(model, step_form, lora_dtype, *slots) if options.enable_lora else None
     batch = sizing.batch_sizes(options, target, wanted_len)
     draft = plan_draft(options, target, source.shape, batch, wanted_len)
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from pagejax import LLM, AsyncLLM, InvalidRequestError, LoRARequest
-from pagejax.models import load_model, save_lora
+from pagejax.models import load_model, save_lora, with_lora
 from tests.support.adapters import with_random_lora
 from tests.support.engines import (
     assert_greedy,
@@ -207,8 +207,12 @@ def test_fused_adapters_over_ranks_shards_quantised_weights_and_states(family, o
 
 
 @pytest.mark.slow
-def test_slots_for_some_layers_only(folder, models, requests):
-    llm = small_llm(folder, fuse_weights=True, lora_target_modules=["k_proj", "up_proj"], **OPTIONS)
-    assert_greedy(models[Z], generate(llm, prompt(0, 5), greedy(2), lora_request=requests[Z]), 2)
+def test_slots_for_some_layers_only_and_in_bfloat16(folder, dense, models):
+    options = {"lora_target_modules": ["k_proj", "up_proj"], "lora_dtype": "bfloat16"}
+    llm = small_llm(folder, fuse_weights=True, **options, **OPTIONS)
+    model = with_random_lora(dense, target_modules=["k_proj", "1.mlp.up_proj"])  # of scale 1
+    rounded = jax.tree.map(lambda a: a.astype("bfloat16").astype("float32"), nnx.state(model, nnx.LoRAParam))
+    (output,) = generate(llm, prompt(0, 5), greedy(2, logprobs=0), lora_request=llm.update_lora("a", model))
+    assert_logprobs(with_lora(dense, rounded), output)
     with pytest.raises(ValueError, match="lora_target_modules leaves out"):
         llm.update_lora("all", models[X])
