@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from pagejax import PoolingParams, SamplingParams, StructuredOutputsParams
-from pagejax.models import load_model
+from pagejax.models import load_model, merge_lora, with_lora
+from tests.support.adapters import with_random_lora
 from tests.support.engines import drain, generate, prompt, small_llm, with_drafts
 from tests.support.quantized import dequantized
 from tests.support.tiny import write_tiny_checkpoint
@@ -33,6 +34,8 @@ DRAFTS = {
     4: ("model", True),
     5: ("ngram", True),
 }
+# By seed: the slots that two adapters share.
+MAX_LORAS = {0: 1, 1: 2, 2: 1, 3: 2, 4: 1}
 PATTERN = "[x-z#]{3,8}!"
 
 
@@ -73,7 +76,7 @@ def content(output):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
+def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path, request):
     rng = random.Random(seed)
     options = {name: rng.choice(values) if seed else values[-1] for name, values in ENGINE_CHOICES.items()}
     if family := FAMILIES.get(seed):
@@ -84,24 +87,37 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path):
         options |= with_drafts(
             adaptive=adaptive, **{"model": folder, "quantization": "int4"} if source == "model" else {}
         )
+    if seed in MAX_LORAS:
+        options |= {"enable_lora": True, "max_loras": MAX_LORAS[seed], "max_lora_rank": 4}
     experts = {"enable_return_routed_experts": family == "gpt_oss"}
     engine = small_llm(folder, num_pages=12, max_num_seqs=2, **options, **experts).engine
+    base = dense.with_params(jax.device_put(jax.device_get(dequantized(engine.params))))  # on one device
     if options["quantization"] or family:
-        llm = small_llm(folder, num_pages=128, params=dequantized(engine.params), **experts)
-    requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in range(40)]
+        llm = small_llm(folder, num_pages=128, params=base.params, **experts)
+    request.addfinalizer(lambda: llm.update_params(base.params))
+    adapted = {name: with_random_lora(dense, ord(name)) for name in "xy" if seed in MAX_LORAS}
+    loras = {None: None} | {name: engine.update_lora(name, model) for name, model in adapted.items()}
+    names = rng.choices(list(loras), k=40)
+    requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in names]
     finished = {}
     for index, (token_ids, params) in enumerate(requests):
-        engine.add_request(str(index), token_ids, params, priority=rng.randrange(3))
+        lora = loras[names[index]]
+        engine.add_request(str(index), token_ids, params, priority=rng.randrange(3), lora_request=lora)
         if index % 8 == 0:
-            engine.add_request(f"pooled {index}", token_ids, PoolingParams(task="embed"))
+            engine.add_request(f"pooled {index}", token_ids, PoolingParams(task="embed"), lora_request=lora)
         for _ in range(rng.randrange(5)):
             finished |= {output.request_id: output for output in engine.step() if output.finished}
         if rng.random() < 0.1:
             engine.update_params(dense.params, keep_kv=rng.random() < 0.5)
+        if lora and rng.random() < 0.2:
+            engine.update_lora(lora, adapted[lora.lora_name], keep_kv=rng.random() < 0.5)
     finished |= drain(engine)
     assert engine.stats().num_preemptions and engine.stats().num_cached_tokens
     assert engine.stats().num_draft_tokens or seed not in DRAFTS or adaptive
+    # The plain engine has no slots: it gets each adapter as part of its weights.
+    merged = {name: merge_lora(with_lora(base, model)).params for name, model in adapted.items()}
     for index, (token_ids, params) in enumerate(requests):
+        llm.update_params(merged.get(names[index], base.params))
         assert content(finished[str(index)]) == content(generate(llm, token_ids, params)[0]), (
             options,
             params,
