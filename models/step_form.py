@@ -28,6 +28,8 @@ _FUSED = {
     ".gate_up_proj": (".gate_proj", ".up_proj"),
 }
 
+_LOADING_ROUNDS = 8  # each may open a whole checkpoint
+
 _Targets = tuple[Any, ...]  # of a ShapeDtypeStruct, or a QuantizedWeight of such
 
 
@@ -53,22 +55,35 @@ class StepForm:
         self.copied = frozenset(name for name in public if name not in own or own[name] != public[name])
         self.abstract, self._structure = jax.tree.flatten(own)
 
-    def from_params(self, params: Params, *, consume: bool = False) -> StepWeights:
-        """`params` has the dtypes and shardings of the model's `abstract_params`.
+    def from_params(self, params: Params) -> StepWeights:
+        """`params` has the dtypes and shardings of the model's `abstract_params`."""
+        return jax.tree.leaves(self._join(flatten(params), list(self._parts), consume=False))
 
-        `consume` deletes each array once it is copied, so that the model is never held twice.
+    def load(self, read: Callable[[list[str]], dict[str, Any]]) -> StepWeights:
+        """`read` gives params by name, and the model is never held twice.
+
+        What is joined comes first, in rounds, so that later arrays fill the holes that its parts leave.
+        A GPU's allocator moves nothing, and the holes of all layers at once would take half a card.
         """
-        public, weights = flatten(params), []
-        for name, parts in self._parts.items():
-            given = [public[part] for part in parts]
-            if parts[0] not in self.copied:
-                weights += given
+        joined = [name for name, parts in self._parts.items() if parts[0] in self.copied]
+        rounds = [joined[first::_LOADING_ROUNDS] for first in range(_LOADING_ROUNDS)]
+        weights: dict[str, Any] = {}
+        for names in filter(None, [*rounds, [name for name in self._parts if name not in joined]]):
+            weights |= self._join(read([part for name in names for part in self._parts[name]]), names, True)
+        return jax.tree.leaves(weights)
+
+    def _join(self, public: dict[str, Any], names: list[str], consume: bool) -> dict[str, Any]:
+        weights = {}
+        for name in names:
+            given = [public[part] for part in self._parts[name]]
+            if self._parts[name][0] not in self.copied:
+                [weights[name]] = given
                 continue
             with jax.set_mesh(None):  # the caller's may be active
-                weights.append(jax.block_until_ready(_joiner(self._targets[name])(*given)))
+                weights[name] = jax.block_until_ready(_joiner(self._targets[name])(*given))
             for array in jax.tree.leaves(given) if consume else ():
                 array.delete()
-        return jax.tree.leaves(weights)
+        return weights
 
     def parts(self, name: str) -> tuple[str, ...]:
         """The params that this weight of the step is made of."""

@@ -1,5 +1,6 @@
 """The weights that an engine runs with: loaded by itself, or borrowed from a trainer."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -72,9 +73,14 @@ class Weights:
                 raise UnavailableError(
                     "sleep(level=2) released your weights. Call update_params before wake_up."
                 )
-            params = self._model.load_params(self._seed)
-            self._input_scales = _input_scales(by_name(params))
-            self._weights = self._form.from_params(params, consume=True)
+            self._weights = self._form.load(self._read)
+
+    def _read(self, names: list[str]) -> dict[str, Any]:
+        abstract = flatten(self._model.abstract_params)
+        part = dataclasses.replace(self._model, abstract_params=unflatten({n: abstract[n] for n in names}))
+        params = flatten(part.load_params(self._seed))
+        self._input_scales |= _input_scales(params)
+        return params
 
     def _adopt(self, params: Params, version: int) -> None:
         abstract = self._model.abstract_params

@@ -69,7 +69,8 @@ def test_the_step_computes_what_the_dequantised_weights_do(
     plain = open_model(write_tiny_checkpoint(tmp_path, family, num_hidden_layers=1))
     model = stored_as(plain, FORMS[form]).bind(make_mesh(*mesh), jnp.float32, expert_parallel)
     params, step_form = model.load_params(), StepForm(model, fuse=True)
-    weights = step_form.from_params(model.load_params(), consume=True)
+    spent = flatten(model.load_params())
+    weights = step_form.load(lambda _: spent)
     assert [(w.shape, w.dtype, w.sharding) for w in weights] == [
         (a.shape, a.dtype, a.sharding) for a in step_form.abstract
     ]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pagejax.models import open_model
+from pagejax.models.causal_lm import flatten
 from pagejax.models.step_form import StepForm
 from tests.models.running import make_mesh
 from tests.models.tiers import slow
@@ -27,8 +28,15 @@ def test_fusing_changes_no_logit_and_no_param(tmp_path, family, tensor, fewer_pe
     source = open_model(write_tiny_checkpoint(tmp_path, family))
     model = source.bind(make_mesh(tensor=tensor), jnp.float32)
     params, form = model.load_params(), StepForm(model, fuse=True)
-    spent = model.load_params()
-    weights = form.from_params(spent, consume=True)
+    spent, unread = {}, flatten(model.load_params())
+
+    def read(names):
+        assert all(array.is_deleted() for array in spent.values())  # so these can take their room
+        spent.update({name: unread.pop(name) for name in names})
+        return spent
+
+    weights = form.load(read)
+    assert not unread
     assert len(jax.tree.leaves(params)) - len(weights) == fewer_per_layer * source.shape.num_layers
     assert sum(leaf.is_deleted() for leaf in jax.tree.leaves(spent)) == len(form.copied)
     assert [(w.shape, w.sharding) for w in weights] == [(a.shape, a.sharding) for a in form.abstract]
