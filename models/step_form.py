@@ -43,7 +43,7 @@ class StepForm:
     def __init__(self, model: BoundModel, fuse: bool = False) -> None:
         public = flatten(model.abstract_params)
         self._module = model.module(model.abstract_params)
-        self._module.eval()  # of this copy
+        self._module.eval()  # type: ignore[no-untyped-call]  # of this copy
         if fuse:
             self._module = _fused_module(self._module, public)
         # For each weight of the step, the params that it is made of.
@@ -148,11 +148,15 @@ def _all_but_rows(part: Any) -> Hashable:
         return None
     if part.order is not None or part.input_scale is not None:
         return object()  # each part reads the input in a way of its own
-    return jax.tree.map(lambda leaf: leaf.dtype, part.replace(group_shape=(1, part.group_shape[1])))
+    form: Hashable = jax.tree.map(lambda leaf: leaf.dtype, part.replace(group_shape=(1, part.group_shape[1])))
+    return form
 
 
 def _float_sharding(target: Any) -> NamedSharding:
-    return (float_target(target) if isinstance(target, QuantizedWeight) else target).sharding
+    sharding: NamedSharding = (
+        float_target(target) if isinstance(target, QuantizedWeight) else target
+    ).sharding
+    return sharding
 
 
 @functools.lru_cache(maxsize=64)
@@ -217,7 +221,7 @@ def _splitter(parts: _Targets) -> Callable[[Any], list[Any]]:
                 lax.split(array, [p.sharding.shard_shape(p.shape)[axis] for p in pieces], array.ndim + axis)
             )
 
-        return jax.tree.transpose(jax.tree.structure(weight), None, jax.tree.map(split, weight, *own))
+        return list(jax.tree.transpose(jax.tree.structure(weight), None, jax.tree.map(split, weight, *own)))
 
     split = _on_each_device(split_shard, (_joined(parts),), own)
     return jax.jit(lambda weight: _regroup_as(split(weight), parts), out_shardings=_shardings(list(parts)))

@@ -72,7 +72,7 @@ class ResponseAnswer(Turn):
         return [{"type": f"response.{name}", "response": response} for name in ("created", "in_progress")]
 
     def _opened(self, block: Block) -> list[Json]:
-        item = _item(block) | {"status": "in_progress"} | ({} if block.name else {"content": []})
+        item: Json = _item(block) | {"status": "in_progress"} | ({} if block.name else {"content": []})
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         return [added] if block.name else [added, _event(block, "content_part.added", part=_part(block))]
 
@@ -93,7 +93,7 @@ class ResponseAnswer(Turn):
     def _finish(self) -> Json:
         output, is_cut_off = self._outputs[0], self._sample.finish_reason == "length"
         num_in, num_out = len(output.prompt_token_ids), len(self._sample.token_ids)
-        response = self._response("incomplete" if is_cut_off else "completed") | {
+        response: Json = self._response("incomplete" if is_cut_off else "completed") | {
             "output": list(map(_item, self.blocks)),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "completed_at": None if is_cut_off else int(time.time()),
