@@ -211,6 +211,11 @@ class CausalLM(nnx.Module):
         result: forward.Result,
         *arguments: Any,
     ) -> Any:
+        if hasattr(self, "qwix_path"):  # qwix marks each module, and then calls the model
+            raise ValueError(
+                "qwix cannot reach into pagejax's jitted forward, and would change nothing. Use "
+                "pagejax.models.add_lora for an adapter, and load_model(quantization=...) to quantise."
+            )
         with mending_captures(self):
             rows = checked_rows(self.shape, token_ids, attention_mask, options)
             if token_ids is None and (self.embeds_need_ids or result in forward.OF_NEXT_TOKENS):

@@ -70,6 +70,13 @@ def test_the_adapter_alone_is_a_tree_for_jax_grad_on_a_mesh(folder):
         assert np.asarray(layers_of(grads)[name].b).any()
 
 
+def test_a_model_that_qwix_has_marked_is_refused(base):
+    marked = nnx.clone(base)
+    marked.qwix_path = ()
+    with pytest.raises(ValueError, match=r"qwix .*add_lora"):
+        marked(np.int32([[1, 2]]))
+
+
 def test_flaxs_own_wrapper_works_and_is_an_adapter_like_ours(base):
     model = nnx.clone(base)
     mlp, ones = model.layers[0].mlp, nnx.initializers.constant(0.1)
