@@ -73,7 +73,7 @@ def speculation(args: argparse.Namespace) -> None:
         report(f"speed-up on {label}", seconds["plain"] / seconds["drafting"], at_least=target)
 
     compare("copy and edit", EDIT_PROMPT, greedy(96), 1.5)
-    compare("new text", "A story:", SamplingParams(max_tokens=96, seed=0, ignore_eos=True), 0.95)
+    compare("new text", "A story:", SamplingParams(max_tokens=96, seed=0, ignore_eos=True), 0.97)
 
 
 def host_tier(args: argparse.Namespace) -> None:
