@@ -21,6 +21,7 @@ ROOMS = {
     "runtime.device": ["runtime.values", "models"],
     "runtime.engine": ["runtime.text", "runtime.device"],
     "runtime.llm": ["runtime.engine"],
+    "runtime.tunix": ["runtime.llm"],
     "runtime.async_llm": ["runtime.llm"],
     "runtime.server": ["runtime.async_llm"],
     "runtime.cli": ["runtime.server", "scheduler.simulation"],
