@@ -53,3 +53,10 @@ def test_policy_gradient_raises_the_reward(example):
         float(value) for value in re.findall(r"reward (\S+)", example("policy_gradient", takes_model=False))
     ]
     assert rewards[0] < 0.65 and min(rewards[-3:]) > 0.9
+
+
+@pytest.mark.slow
+def test_grpo_lora_runs_its_rounds(example):
+    """A random model has no sum to learn. tests/tunix holds GRPO with an adapter to a rising reward."""
+    rewards = [float(value) for value in re.findall(r"reward (\S+)", example("grpo_lora"))]
+    assert len(rewards) == 12 and all(0 < reward <= 1 for reward in rewards)
