@@ -6,6 +6,7 @@ The model has SmolLM2-135M's shapes, with random weights and few layers, so that
 The lengths, rates and promise suit two CPU cores. Each part sets up its engines and returns what is timed.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -61,9 +62,15 @@ class Measured(NamedTuple):
         pairs = zip(self.arrivals, self.times, strict=True)
         return Counter(times[0] - arrival.time for arrival, times in pairs if arrival.tenant == tenant)
 
-    def tokens_of(self, tenant: str) -> int:
-        pairs = zip(self.arrivals, self.times, strict=True)
-        return sum(a.prompt_tokens + len(times) for a, times in pairs if times and a.tenant == tenant)
+    def share_of(self, tenant: str, rival: str) -> float:
+        """Of the tokens up to the rival's last start. From then on the rival no longer saturates."""
+        started = [pair for pair in zip(self.arrivals, self.times, strict=True) if pair[1]]
+        end = max(times[0] for arrival, times in started if arrival.tenant == rival)
+        tokens: Counter[str | None] = Counter()
+        for arrival, times in started:
+            if count := bisect.bisect(times, end):
+                tokens[arrival.tenant] += arrival.prompt_tokens + count
+        return tokens[tenant] / tokens.total()
 
 
 def replay(engine: Engine, arrivals: Sequence[Arrival], until: str | None = None) -> Measured:
@@ -114,7 +121,7 @@ def promise(start: Start) -> Callable[[], None]:
 def fair(start: Start) -> Callable[[], None]:
     light = of_tenant("light", synthetic_workload(30, 2, input_len=256, output_len=8, seed=1), delay=1)
     flood = of_tenant("flood", synthetic_workload(500, math.inf, input_len=256, output_len=32, seed=2))
-    a = of_tenant("a", synthetic_workload(240, math.inf, input_len=32, output_len=16, seed=3))
+    a = of_tenant("a", synthetic_workload(720, math.inf, input_len=32, output_len=16, seed=3))
     b = of_tenant("b", synthetic_workload(240, math.inf, input_len=96, output_len=4, seed=4))
     engine = start(scheduling_policy="fair", tenant_weights={"a": 3}, max_inter_token_ms=PROMISE_MS)
 
@@ -127,8 +134,7 @@ def fair(start: Start) -> Callable[[], None]:
             ttft = replay(engine, light + flood, until="light").ttft("light")
             ratio = percentile(ttft, 99) / percentile(idle, 99)
             report(f"beside a flood, {name}: TTFT {in_ms(ttft)}; over the idle p99", ratio, at_most=2)
-        run = replay(engine, a + b, until="a")
-        share = run.tokens_of("b") / (run.tokens_of("a") + run.tokens_of("b"))
+        share = replay(engine, a + b, until="a").share_of("b", rival="a")
         report(f"weights 3 and 1: {share:.1%} for the second; % off", abs(share / 0.25 - 1) * 100, at_most=5)
 
     return measure
