@@ -39,7 +39,7 @@ _COUNTERS = {
 _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "time_to_first_token_seconds": ("From arrival to the first token.", _SECONDS),
     "time_to_first_token_steps": ("Steps that ended from queueing to the first token.", _STEPS),
-    "inter_token_latency_seconds": ("Between two outputs of a request.", _SECONDS),
+    "inter_token_latency_seconds": ("Between two steps that give a request tokens.", _SECONDS),
     "e2e_request_latency_seconds": ("From arrival to the end.", _SECONDS),
     "request_queue_time_seconds": ("From arrival to the first admission.", _SECONDS),
     "request_prefill_time_seconds": ("From the first admission to the first token.", _SECONDS),
@@ -60,7 +60,7 @@ class _Progress:
     gaps: list[float]
     num_tokens: int = 0
     num_preemptions: int = 0
-    last_time: float = 0.0
+    num_times: int = 1  # of its `token_times` that are counted; the first ends no gap
 
 
 class Metrics:
@@ -87,20 +87,22 @@ class Metrics:
 
         def observe(output: RequestOutput, steps: int) -> None:
             now, num_tokens, rank = time.monotonic(), count_tokens(output), output.metrics.dp_rank
-            progress = known.get(output.request_id)
+            # One output stands for several steps when this process has fallen behind the step loop.
+            progress, times = known.get(output.request_id), output.metrics.token_times
             if rank is not None and (num_tokens or output.finished):
                 if progress is None:
                     progress = known[output.request_id] = self._begin(output, rank, label)
                     if num_tokens:
                         self._observe("time_to_first_token_seconds", rank, label, now - arrival_time)
-                        self._observe("time_to_first_token_steps", rank, label, steps)
-                elif num_tokens > progress.num_tokens:
-                    progress.gaps[bisect.bisect_left(_SECONDS, now - progress.last_time)] += 1
-                    progress.gaps[-1] += now - progress.last_time
+                        self._observe("time_to_first_token_steps", rank, label, steps + 1 - len(times))
+                for index in range(progress.num_times, len(times)):
+                    gap = times[index] - times[index - 1]
+                    progress.gaps[bisect.bisect_left(_SECONDS, gap)] += 1
+                    progress.gaps[-1] += gap
                 if rank != progress.rank or output.metrics.num_preemptions > progress.num_preemptions:
                     self._resume(progress, output, rank, label)
                 progress.generated[0] += num_tokens - progress.num_tokens
-                progress.num_tokens, progress.last_time = num_tokens, now
+                progress.num_tokens, progress.num_times = num_tokens, len(times)
             if output.finished:
                 self._end(output, label, arrival_time, now)
 

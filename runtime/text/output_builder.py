@@ -227,7 +227,7 @@ class OutputBuilder:
             for _, completion in self._samples.values():
                 completion.versions += ((len(completion.token_ids), new.weight_version),)
             self._weight_version = new.weight_version
-        stopped = []
+        stopped, now = [], new.time
         samples, changed, scores, stop_rows = self._numbered, self._changed, new.scores, new.stop_rows
         for row, (number, token) in enumerate(zip(new.sample_numbers, new.token_ids, strict=True)):
             if (found := samples.get(number)) is None:
@@ -237,8 +237,10 @@ class OutputBuilder:
             completion.token_ids.append(token)
             record.weight_version = new.weight_version
             changed[record.request.request_id] = record
-            if (length := len(completion.token_ids)) == 1 and record.metrics.first_token_time is None:
-                record.metrics.first_token_time = new.time
+            if not (times := record.metrics.token_times):
+                record.metrics.first_token_time = now
+            if not times or times[-1] != now:
+                times.append(now)
             if scores and completion.logprobs is not None:
                 score = scores.at(row)
                 completion.logprobs.append(self._logprobs(token, score, params.detokenize))
@@ -248,7 +250,7 @@ class OutputBuilder:
             if row in stop_rows:
                 if params.include_stop_str_in_output:
                     detokenizer.add(token, may_stop=False)
-            elif stop := detokenizer.add(token, length > params.min_tokens):
+            elif stop := detokenizer.add(token, len(completion.token_ids) > params.min_tokens):
                 self._note(record, completion, Ended(completion.sample_id, "stop", stop))
                 stopped.append(completion.sample_id)
         return stopped

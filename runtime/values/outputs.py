@@ -66,6 +66,8 @@ class RequestMetrics:
     finished_time: float | None = None
     dp_rank: int | None = None  # where it was last admitted
     num_preemptions: int = 0
+    # One for each step that gave it tokens.
+    token_times: list[float] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
 
 VersionRuns = tuple[tuple[int, int], ...]

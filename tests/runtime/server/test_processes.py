@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,18 @@ def test_a_death_while_the_model_loads_leaves_no_process(start_server, victim):
     assert own.process.wait(30) != 0
     wait_for(lambda: not is_alive(child), seconds=30)
     own.__exit__()
+
+
+def test_every_step_is_a_gap_in_the_metrics_though_the_api_server_falls_behind(server):
+    server.wait_for_load()
+    (child,), name = server.children(), "inter_token_latency_seconds_count"
+    before = server.metrics()(name)
+    connection = server.send(COMPLETIONS, ENDLESS | {"max_tokens": 200, "stream": True}, AUTH)
+    wait_for(lambda: has_answered(connection), interval=0.001)
+    os.kill(child, signal.SIGSTOP)
+    try:
+        time.sleep(0.2)
+    finally:
+        os.kill(child, signal.SIGCONT)
+    assert "".join(event["choices"][0]["text"] for event in read(connection).events) == "a" * 200
+    assert server.metrics()(name) - before == 199
