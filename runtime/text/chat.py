@@ -18,6 +18,9 @@ from pagejax.runtime.text.conversation import Json
 from pagejax.runtime.text.tokenizer import Tokenizer, Truncation
 
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_CALLS_WITHOUT_CONTENT = re.compile(
+    r"'assistant' and message\['content'\] is none.*\+ tool\['function'\]\['arguments'\]", re.DOTALL
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,12 +110,16 @@ class ChatFormat:
         settings, template = self._settings, self.template
         turns = conversation.template_messages(chat.messages, template, settings.chat_template_content_format)
         tools = [conversation.template_tool(tool, template) for tool in chat.tools]
-        if tools and not re.search(r"\btools\b", template):
+        if "message['function_calls']" in template and "tool_calls" not in template:
+            turns = conversation.with_functions_as_text(turns, tools)
+        elif tools and not re.search(r"\btools\b", template):
             if shown := find_format(TOOL_FORMATS, "auto", template):  # it writes calls, but lists no tools
                 turns = conversation.with_tools_described(turns, tools, shown)
             elif may_call:
                 message = f"The chat template of {self._model_name} takes no tools. Leave tools out."
                 raise InvalidRequestError(message, "tools")
+        if _CALLS_WITHOUT_CONTENT.search(template) and (shown := find_format(TOOL_FORMATS, "auto", template)):
+            turns = conversation.with_calls_as_text(turns, shown)
         if self.tool_format and self.tool_format.call_id:
             conversation.renumber_calls(turns, self.tool_format.call_id)
         variables = dict(settings.default_chat_template_kwargs)

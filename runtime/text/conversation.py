@@ -63,6 +63,43 @@ def with_tools_described(turns: list[Json], tools: Sequence[Json], calls: ToolFo
     return with_one_system_turn([*turns, {"role": "system", "content": text}])
 
 
+def with_calls_as_text(turns: Sequence[Json], calls: ToolFormat) -> list[Json]:
+    """DeepSeek's first templates write calls only where content is null, which transformers never passes."""
+
+    def as_text(turn: Json) -> Json:
+        if not (functions := _functions(turn)):
+            return turn
+        texts = (calls.head.replace("$name", str(f["name"])) + f["arguments"] + calls.tail for f in functions)
+        written = calls.before + (calls.between or "").join(texts) + calls.after
+        return {**turn, "content": "".join(text_parts(turn["content"])) + written}
+
+    return list(map(as_text, turns))
+
+
+def with_functions_as_text(turns: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    """OLMo 3 Think's template takes tools and calls as text in keys of its own, and drops a tool's turn."""
+
+    def written(function: Json) -> str:
+        pairs = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in function["arguments"].items())
+        return f"{function['name']}({', '.join(pairs)})"
+
+    def as_text(turn: Json) -> Json:
+        if functions := _functions(turn):
+            return {**turn, "function_calls": "\n".join(map(written, functions))}
+        return {**turn, "role": "environment"} if turn["role"] == "tool" else turn
+
+    turns = list(map(as_text, turns))
+    if not tools:
+        return turns
+    text = "Write a call of these functions as <function_calls>NAME(KEY=VALUE)</function_calls>."
+    system, *others = with_one_system_turn([*turns, {"role": "system", "content": text}])
+    return [{**system, "functions": json.dumps(tools, ensure_ascii=False)}, *others]
+
+
+def _functions(turn: Json) -> list[Json]:
+    return [call["function"] for call in turn.get("tool_calls", ()) if _is_function(call)]
+
+
 def renumber_calls(turns: Sequence[Any], form: str) -> None:
     """Gives the calls of `template_messages` ids in `form`. Those of Mistral's own kind stay."""
     new_ids: dict[str, str] = {}

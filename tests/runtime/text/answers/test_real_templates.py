@@ -1,7 +1,9 @@
 """The models' own chat templates, as the trl package collects them: what one writes, we read back."""
 
+import dataclasses
 import importlib.metadata
 import json
+import re
 
 import pytest
 
@@ -43,11 +45,15 @@ def tokenizer(folder):
     return Tokenizer(folder)
 
 
+def chats_of(tokenizer, name):
+    path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return ChatFormat(tokenizer, name, ChatSettings(chat_template=path.read_text(), reasoning_parser="auto"))
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_turn_that_the_template_writes_is_read_back(tokenizer, name):
     calls, thought, start, end = TEMPLATES[name]
-    path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    chats = ChatFormat(tokenizer, name, ChatSettings(chat_template=path.read_text(), reasoning_parser="auto"))
+    chats = chats_of(tokenizer, name)
     assert calls in chats.tool_format.names
     assert thought in chats.thought_format.names if thought else chats.thought_format is None
 
@@ -67,3 +73,21 @@ def test_a_turn_that_the_template_writes_is_read_back(tokenizer, name):
     assert [(call.name, json.loads(call.arguments)) for call in sample.tool_calls] == [("plan", ARGUMENTS)]
     assert sample.content == ""
     assert sample.reasoning == ("THOUGHT" if thought and "deepseek" not in name else None)
+
+
+@pytest.mark.parametrize("name", ["deepseekv3_v3", "deepseek_r1_distill", "olmo3_think"])
+def test_a_template_that_would_drop_earlier_calls_gets_them_as_text(tokenizer, name):
+    chats, turn = (
+        chats_of(tokenizer, name),
+        {"role": "assistant", "content": "PREAMBLE", "tool_calls": [CALL] * 2},
+    )
+    messages = [QUESTION, turn, {"role": "tool", "tool_call_id": CALL["id"], "content": "RESULT"}]
+    prompt = chats.prepare(Chat(messages=messages, tools=TOOLS), None)
+    before, _, after = prompt.text.partition("PREAMBLE")
+    assert "places" in before and "not currently have access" not in before and "RESULT" in after
+    written = re.split("<｜end▁of▁sentence｜>|<\\|im_end\\|>", after)[0]
+    sample = CompletionOutput(0, written, [], None, None, "stop", None)
+    dataclasses.replace(prompt, thought_start="over").bind(SamplingParams()).read_whole(sample)
+    assert [(call.name, json.loads(call.arguments)) for call in sample.tool_calls] == [
+        ("plan", ARGUMENTS)
+    ] * 2
