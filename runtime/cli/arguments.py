@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from pagejax.runtime.cli.files import read_lines
-from pagejax.runtime.cli.flag_kinds import HIDDEN, JsonFlag, WordsFlag
+from pagejax.runtime.cli.flag_kinds import HIDDEN, JsonFlag, WordsFlag, own_name
 from pagejax.runtime.values.vllm_settings import advice
 
 _logger = logging.getLogger(__name__)
@@ -116,12 +116,18 @@ class _Parser:
 
         given = {name for name in self._flags if self._flags[name].present}
         given |= {"model"} if self.positional else set()
+        places: dict[str, str] = {}
         for name, values, where in read_config(path):
             argument, name = _Argument("", where), self._spelled(name)
-            is_negated = name not in self._flags
             if not self._is_known(name) or name in ("config", "flagfile", "undefok"):
                 self.unknown.append((name, argument))
-            elif (own := name[2:] if is_negated else name) not in given and (values or own == "api_key"):
+                continue
+            is_negated = name not in self._flags
+            own = own_name(self._flags[name[2:] if is_negated else name])
+            if own in places:
+                raise argument.refuse(f"this would replace the setting of {places[own]}.")
+            places[own] = where
+            if own not in given and (values or own == "api_key"):
                 self._set_from_config(argument, own, values, is_negated)
 
     def _set_from_config(self, argument: _Argument, name: str, values: list[str], is_negated: bool) -> None:

@@ -1,12 +1,13 @@
 """Reads the YAML file of `--config`, in which vLLM's users keep their flags. No message shows a value."""
 
 import json
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import yaml
 from absl import flags
 
-from pagejax.runtime.cli.files import read_lines
+from pagejax.runtime.cli.files import read_lines, unique_keys
 
 
 class Setting(NamedTuple):
@@ -15,28 +16,41 @@ class Setting(NamedTuple):
     where: str
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads a nested value as its writer would read the same in JSON."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        try:
+            unique_keys([(str(key.value), value) for key, value in node.value])
+        except ValueError as error:
+            raise flags.Error(f"{self.name}, line {node.start_mark.line + 1}: {error}") from None
+        return super().construct_mapping(node, deep)
+
+
+# To PyYAML, 1e6 is text and 2025-01-31 is a date.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def read_config(path: str) -> list[Setting]:
     """A plain value stays the text that it was written as: a key of 0123 is not the number 83."""
     try:
-        loader = yaml.SafeLoader("\n".join(read_lines(path)))
+        loader = _Loader("\n".join(read_lines(path)))
+        loader.name = path
         root = loader.get_single_node()
         if root is None:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise flags.Error(f"{path}: write one setting on each line, as `name: value`.")
-        settings: dict[str, Setting] = {}
+        settings = []
         for key, node in root.value:
-            name, where = (
-                str(key.value).replace("-", "_").lstrip("_"),
-                f"{path}, line {key.start_mark.line + 1}",
-            )
-            if name in settings:
-                raise flags.Error(f"{where}: this would replace the setting of {settings[name].where}.")
+            name = str(key.value).replace("-", "_").lstrip("_")
             nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            settings[name] = Setting(
-                name, [_text(loader, name, each) for each in nodes if _is_set(name, each)], where
-            )
-        return list(settings.values())
+            values = [_text(loader, name, each) for each in nodes if _is_set(name, each)]
+            settings.append(Setting(name, values, f"{path}, line {key.start_mark.line + 1}"))
+        return settings
     except OSError as error:
         raise flags.Error(f"Cannot read the config file {path}: {error.strerror}.") from None
     except (yaml.YAMLError, TypeError, RecursionError) as error:

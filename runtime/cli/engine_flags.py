@@ -13,7 +13,7 @@ from absl import flags
 
 from pagejax.runtime.cli import flag_kinds, signals
 from pagejax.runtime.cli.arguments import quoted
-from pagejax.runtime.values.options import EngineOptions
+from pagejax.runtime.values.options import TOKEN_COUNTS, EngineOptions
 from pagejax.runtime.values.vllm_settings import ENGINE_ALREADY
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class _BinaryOptions(EngineOptions):
 def define_engine_flags(flag_values: flags.FlagValues) -> None:
     for field in dataclasses.fields(EngineOptions):
         choices = f"<{'|'.join(field.metadata['choices'])}> " * bool(field.metadata["choices"])
-        kind = str if field.name == "max_model_len" else field.metadata["kind"]
+        kind = str if field.name in TOKEN_COUNTS else field.metadata["kind"]
         flag_kinds.define(flag_values, field.name, kind, field.default, choices + field.metadata["help"])
         for alias in field.metadata["aliases"]:
             flags.DEFINE_alias(alias, field.name, flag_values=flag_values)

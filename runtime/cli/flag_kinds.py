@@ -1,6 +1,7 @@
 """Flags whose value is JSON or several words, and those of vLLM that change nothing here."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,6 +45,12 @@ class WordsFlag(flags.Flag):  # type: ignore[type-arg]
 
     def __init__(self, name: str, help_text: str, split: Callable[[str], list[str]]) -> None:
         super().__init__(_Parser(split), flags.ArgumentSerializer(), name, None, help_text)
+
+
+def own_name(flag: flags.Flag) -> str:  # type: ignore[type-arg]
+    """Only its help says which flag an alias stands for."""
+    alias = re.fullmatch(rf"{HIDDEN} --(\w+)\.", flag.help)
+    return alias[1] if alias else flag.name
 
 
 def as_words(text: str) -> list[str]:

@@ -21,6 +21,7 @@ _SPELLINGS = {  # vLLM's, by option
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": {"safetensors": "auto", "hf": "auto"},
 }
+TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")  # they may be written as 8k, or auto
 
 
 def _option(
@@ -248,7 +249,7 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
             raise ValueError(f"{name} must be a list of one or more strings, got {value!r:.200}.")
         return tuple(value)
-    if name == "max_model_len" and (value := _length(value)) is None:
+    if name in TOKEN_COUNTS and (value := _length(value)) is None:
         return None
     if kind is not str:
         return (check_int if kind is int else check_float)(name, value, field.metadata["low"])

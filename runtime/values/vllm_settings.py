@@ -109,7 +109,7 @@ REFUSED = {
     "pagejax has no such feature.": """
         *kv_loads* kv_*_config ec_* grpc* cohere_* sleep_* *fault_tolerance* watchdog_config watermark_config
         engram_config additional_config aux_output_config model_share_config weight_transfer_config
-        enable_return_* return_sampling_mask enable_trace_replay enable_cumem_* checkpoint_prepare_*
+        return_sampling_mask enable_trace_replay enable_cumem_* checkpoint_prepare_*
         renderer_* tokens_only enable_scale_out fail_on_environ_validation diffusion_config""",
 }
 

@@ -40,6 +40,7 @@ def start(tmp_path, monkeypatch):
     [
         ("m --max-model-len 32k", {"max_model_len": 32000}),
         ("m --max-model-len 25.5K", {"max_model_len": 26112}),
+        ("m --max-num-batched-tokens 8K", {"max_num_batched_tokens": 8192}),
         ("m --max-model-len auto", {"max_model_len": None}),
         ("m --max-model-len -1", {"max_model_len": None}),
         ("m --served-model-name a b,c --api-key k l", {"model_names": ("a", "b,c"), "api_keys": ("k", "l")}),
@@ -137,10 +138,24 @@ def test_a_config_file_yields_to_the_command_line(start, encoding, end):
     assert start("other --config f", "model: m")["model"] == "other"
 
 
+@pytest.mark.parametrize(("given", "in_file"), [("page-size", "block-size"), ("block-size", "page-size")])
+def test_the_command_line_wins_under_either_name_of_a_flag(start, given, in_file):
+    assert start(f"m --{given} 32 --config f", f"{in_file}: 64")["page_size"] == 32
+
+
+def test_a_nested_value_of_a_config_file_reads_as_in_json(start):
+    text = "hf-overrides: {rope_theta: 1e6, eps: 1.5E-6, name: '1e6', day: 2025-01-31}"
+    expected = {"rope_theta": 1e6, "eps": 1.5e-6, "name": "1e6", "day": "2025-01-31"}
+    assert start("m --config f", text)["hf_overrides"] == expected
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         (f"api-key: {KEY}\napi_key: other", "line 2: this would replace"),
+        ("tp: 2\ntensor-parallel-size: 4", "line 2: this would replace"),
+        ("enable-prefix-caching: true\nno-enable-prefix-caching: true", "line 2: this would replace"),
+        ("hf-overrides:\n  a: 1\n  a: 2", "f, line 2: the key 'a' has two values"),
         (f"api-key:{KEY}", "name: value"),
         (f"port: 1\n\tapi-key: {KEY}", "line 2: this is not valid YAML"),
         (f"port: 1\n---\napi-key: {KEY}", "not valid YAML"),
