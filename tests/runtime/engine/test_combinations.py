@@ -36,6 +36,8 @@ DRAFTS = {
 }
 # By seed: the slots that two adapters share.
 MAX_LORAS = {0: 1, 1: 2, 2: 1, 3: 2, 4: 1}
+# By seed: fair shares, a promise that always limits the step, and aligned prefills.
+SERVICE = {5: {"scheduling_policy": "fair", "max_inter_token_ms": 0.001, "max_prefill_hold_steps": 2}}
 PATTERN = "[x-z#]{3,8}!"
 
 
@@ -87,6 +89,7 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path, re
         options |= with_drafts(
             adaptive=adaptive, **{"model": folder, "quantization": "int4"} if source == "model" else {}
         )
+    options |= SERVICE.get(seed, {})
     if seed in MAX_LORAS:
         options |= {"enable_lora": True, "max_loras": MAX_LORAS[seed], "max_lora_rank": 4}
     experts = {"enable_return_routed_experts": family == "gpt_oss"}
@@ -101,8 +104,9 @@ def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path, re
     requests = [(prompt(rng.randrange(3), rng.randint(2, 15)) * 2, draw_params(rng)) for _ in names]
     finished = {}
     for index, (token_ids, params) in enumerate(requests):
-        lora = loras[names[index]]
-        engine.add_request(str(index), token_ids, params, priority=rng.randrange(3), lora_request=lora)
+        lora, tenant = loras[names[index]], "abb"[index % 3] if seed in SERVICE else None
+        standing = {"priority": rng.randrange(3), "tenant": tenant}
+        engine.add_request(str(index), token_ids, params, lora_request=lora, **standing)
         if index % 8 == 0:
             engine.add_request(f"pooled {index}", token_ids, PoolingParams(task="embed"), lora_request=lora)
         for _ in range(rng.randrange(5)):
