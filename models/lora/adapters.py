@@ -129,7 +129,8 @@ def merge_lora(model: Model) -> Model:
                 "adapter with enable_lora, or merge it into the model loaded without quantization."
             )
         change = jnp.matmul(factors.b.T, factors.a.T, precision="highest") * factors.scale
-        linears[name].weight = linears[name].weight.replace((weight + change).astype(weight.dtype))
+        param: Any = linears[name].weight
+        linears[name].weight = param.replace((weight + change).astype(weight.dtype))
     return merged
 
 
@@ -252,7 +253,8 @@ def targets(names: list[str], wanted: str | Sequence[str]) -> list[str]:
     if wanted == ALL_LINEAR:
         return names
     chosen = set()
-    for target in [wanted] if isinstance(wanted, str) else wanted or [None]:
+    given: Sequence[object] = [wanted] if isinstance(wanted, str) else wanted or [None]
+    for target in given:
         pattern = rf"(.*\.)?(?:{target if isinstance(wanted, str) else re.escape(str(target))})"
         if not (matches := list(filter(_compiled(pattern).fullmatch, names))):
             kinds = sorted({name.rpartition(".")[2] for name in names})
@@ -284,6 +286,7 @@ def checked_rank(rank: object) -> int:
 
 
 def checked_alpha(alpha: Any) -> float:
-    if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real) or not 0 < abs(alpha) < 1e38:
+    is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
+    if not is_number or not 0 < abs(alpha) < 1e38:
         raise ValueError(f"An adapter's alpha must be a finite number other than 0, not {alpha!r}.")
     return float(alpha)

@@ -90,7 +90,8 @@ def read_layers(model: CausalLM, path: str | os.PathLike[str]) -> Layers:
     """The adapter of a PEFT folder or hub id as float32 NumPy arrays, checked against the model's shapes."""
     shapes, (names, config, _) = layer_shapes(model), _naming(model)
     settings = PeftConfig(_find(os.fspath(path), CONFIG_FILE))
-    file, layers = _find(os.fspath(path), WEIGHTS_FILE), {}
+    file = _find(os.fspath(path), WEIGHTS_FILE)
+    layers: Layers = {}
     for module, (a, b) in _read_modules(file, names).items():
         factors = settings.factors(module, a, b)
         parts = names.layers_in(module, b.shape[1], config)
