@@ -61,7 +61,7 @@ def adapter(actor: nnx.Module, state: State) -> State:
     """From the actor's `nnx.LoRAParam`s."""
     if isinstance(actor, TunixActor):
         return nnx.State(state["model"])
-    factors = {}
+    factors: dict[Any, Any] = {}
     for name, (a, b) in _converted_factors(flatten(state)).items():
         weight, own_name = name
         rule = _qwix_rule(actor, weight)
@@ -84,7 +84,7 @@ def _layout(name: str) -> _Layout:
 
 @jax.jit
 def _converted(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    converted = {}
+    converted: dict[str, jax.Array] = {}
     for name, weight in weights.items():
         names, axes = _layout(name)
         if axes:
