@@ -79,7 +79,8 @@ class PagejaxRollout(BaseRollout):  # type: ignore[misc]
             "logprobs": 0 if config.return_logprobs else None,
         }
         seed = SamplingParams(seed=config.seed).seed
-        params = [SamplingParams(**dict(fields, seed=self._next_seed(seed)) | sampling) for _ in prompts]
+        seeds: list[dict[str, Any]] = [{"seed": self._next_seed(seed)} for _ in prompts]
+        params = [SamplingParams(**fields | own | sampling) for own in seeds]
         samples = [output.outputs[0] for output in self._run(prompt_ids, params)]
 
         longest = max(map(len, prompt_ids))
