@@ -109,9 +109,10 @@ class Settings(Fields):
         sizes = self.get(name)
         if isinstance(sizes, str) and re.fullmatch(r"[0-9]+x[0-9]+", sizes):
             sizes = [int(size) for size in sizes.split("x")]
-        if not isinstance(sizes, list) or [type(size) for size in sizes] != [int, int] or min(sizes) < 1:
+        is_pair = isinstance(sizes, list) and len(sizes) == 2
+        if not is_pair or any(type(size) not in (int, float) or size % 1 or size < 1 for size in sizes):
             raise self.invalid(name, "two positive whole numbers")
-        return sizes[0], sizes[1]
+        return int(sizes[0]), int(sizes[1])
 
     def names(self, name: str) -> list[str]:
         names = self.values.get(name, [])

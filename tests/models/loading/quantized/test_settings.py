@@ -63,6 +63,7 @@ _STATIC = ("fp8", (256, 256), "fp8", None, "input_scale")
 SPELLINGS = {
     "deepseek": (FP8, ("fp8", (128, 128), "fp8", 128)),
     "deepseek_ue8m0": (FP8 | {"scale_fmt": "ue8m0"}, ("fp8", (128, 128), "fp8", 128)),
+    "sizes_with_a_point": (FP8 | {"weight_block_size": [128.0, 128.0]}, ("fp8", (128, 128), "fp8", 128)),
     "mistral": (
         {"quant_method": "fp8", "activation_scheme": "static", "dequantize": False, "weight_block_size": None}
         | {"modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"]},
@@ -155,6 +156,7 @@ _FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size"
         (FP8 | {"fmt": "e5m2"}, 'fmt is "e5m2"'),
         (FP8 | {"expert_dtype": "fp4"}, 'expert_dtype is "fp4"'),
         (FP8 | {"weight_block_size": [128, 0]}, "weight_block_size"),
+        (FP8 | {"weight_block_size": [128, 1.5]}, "weight_block_size"),
         (FP8 | {"modules_to_not_convert": "lm_head"}, "a list of names"),
         (AWQ | {"version": "gemv"}, 'version is "gemv"'),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
