@@ -15,6 +15,9 @@ from pagejax.pallas_kernels.matmul.quantized.quantize import abstract_weight, qu
 from pagejax.runtime.cli.engine_flags import define_engine_flags, engine_options
 from pagejax.runtime.device.setup.blueprint import draw_up
 from tests.compile_check import hlo, shapes
+from tests.models.loading.quantized.cases import write_case
+from tests.models.reference import write_with_head
+from tests.support.adapters import with_random_lora
 from tests.support.engines import (
     compilations,
     generate,
@@ -23,6 +26,7 @@ from tests.support.engines import (
     output_logits,
     prompt,
     small_llm,
+    with_drafts,
 )
 from tests.support.quantized import assert_same, dequantized
 from tests.support.tiny import write_tiny_checkpoint
@@ -170,6 +174,51 @@ def test_with_each_kind_of_cache(tmp_path, family):
     model = load_model(write_tiny_checkpoint(tmp_path, family))
     llm = small_llm(tmp_path, quantization="int8", tensor_parallel_size=2, fuse_weights=True, **SMALL)
     assert_answers_as(model, llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [("fp8_deepseek_experts", {}), ("gptq_reordered", {"tensor_parallel_size": 2})],
+)
+def test_a_published_checkpoint_drafts_for_itself_and_takes_an_adapter(tmp_path, case, options):
+    folder = write_case(tmp_path, case)
+    sizes = SMALL | {"max_num_batched_tokens": 8, "enable_lora": True, "max_lora_rank": 4}
+    llm = small_llm(folder, **sizes, **options, **with_drafts(model=folder))
+    base = load_model(folder)
+    assert_answers_as(base, llm)
+    stats = llm.engine.stats()
+    assert stats.num_accepted_draft_tokens == stats.num_draft_tokens > 0
+
+    adapted = with_random_lora(base.with_params(jax.device_put(dequantized(base.params))))
+    lora = llm.update_lora("adapter", adapted)
+    (output,) = generate(llm, prompt(1, 14), greedy(6, logprobs=0), lora_request=lora)
+    sample = output.outputs[0]
+    expected = log_softmax(output_logits(adapted, output))[range(6), sample.token_ids]
+    assert sample.cumulative_logprob == pytest.approx(expected.sum(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_reward_model(tmp_path):
+    llm = small_llm(write_with_head(tmp_path, "reward"), quantization="int4", **SMALL)
+    model, token_ids = load_model(tmp_path).with_params(dequantized(llm.params)), prompt(1, 14)
+    expected = model.scores(model.final_hidden_states(np.array([token_ids])))[0, -1]
+    found = llm.classify(token_ids, use_tqdm=False)[0].outputs.logits
+    assert flatten(llm.params)[UP].kind == "int4"
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_text"])
+def test_an_fp8_cache_of_latents_or_shared_kv_rounds_and_stays_close(tmp_path, family):
+    model = load_model(write_tiny_checkpoint(tmp_path, family))
+    llm = small_llm(tmp_path, kv_cache_dtype="fp8", max_num_batched_tokens=8, **SMALL)
+    first, again = (generate(llm, prompt(1, 14), greedy(8, logprobs=0))[0] for _ in range(2))
+    sample = first.outputs[0]
+    assert again.num_cached_tokens and again.outputs[0].token_ids == sample.token_ids
+    found = [each[token].logprob for each, token in zip(sample.logprobs, sample.token_ids, strict=True)]
+    error = np.abs(found - log_softmax(output_logits(model, first))[range(8), sample.token_ids])
+    assert 1e-4 < error.mean() < 0.2
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from tests.models.reference import KEPT_LOGITS, TOKEN_IDS
 from tests.models.running import make_mesh
 from tests.models.tiers import slow_except
 from tests.support.engines import generate, greedy, small_llm
-from tests.support.quantized import assert_same
+from tests.support.quantized import assert_same, dequantized
 
 _FUSED, _TENSOR = {"fuse_weights": True}, {"tensor_parallel_size": 2}
 _EXPERT = {"enable_expert_parallel": True}
@@ -132,6 +132,17 @@ def test_a_save_keeps_the_packed_weights(packed_folder, tmp_path, case):
     source = open_model(packed_folder(case))
     save_checkpoint(source, params := load_model(source).params, tmp_path / "saved")
     assert_same(load_model(tmp_path / "saved").params, params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["mxfp4_experts", "fp8_deepseek_experts", "awq_qwen3_next"])
+def test_an_export_has_the_floats_and_no_longer_says_that_it_is_quantised(packed_folder, tmp_path, case):
+    source = open_model(packed_folder(case))
+    params = load_model(source, dtype=source.dtype).params
+    save_checkpoint(source, params, tmp_path, format="huggingface")
+    exported = open_model(tmp_path)
+    assert "quantization_config" not in exported.config
+    assert_same(load_model(exported, dtype=exported.dtype).params, dequantized(params))
 
 
 @pytest.mark.slow
