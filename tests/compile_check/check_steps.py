@@ -105,6 +105,13 @@ def test_a_step_is_one_launch_with_four_products_a_layer(tmp_path, monkeypatch, 
     assert sum("__cublas" in op.text and "/layer_1/" in op.scope for op in hlo.instructions(compiled)) == 4
 
 
+@every_target
+def test_adapters(tmp_path, target):
+    config = shapes.LLAMA_8B | {"num_hidden_layers": 2}
+    engine = shapes.blueprint(tmp_path, config, target, enable_lora=True, max_loras=8, max_model_len=8192)
+    check_step(engine, largest_decode(engine), target)
+
+
 @on_v6e
 def test_llama_70b_on_eight_chips(tmp_path):
     """Its 131 GiB of weights fit only as one rank."""
