@@ -59,6 +59,9 @@ class Scheduler:
     def replace_adapter(self, name: str, keep_kv: bool = False) -> None:
         self._router.replace_adapter(name, keep_kv)
 
+    def adapters_in_use(self) -> set[str]:
+        return self._router.adapters_in_use()
+
     def has_unfinished_requests(self) -> bool:
         return self._router.has_unfinished_requests()
 

@@ -22,7 +22,7 @@ class ServerOptions:
     override_generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     api_keys: Sequence[str] = dataclasses.field(default=(), repr=False)
-    tenant_salt: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
+    tenant_salt: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False, compare=False)
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     ssl_ca_certs: str | None = None
