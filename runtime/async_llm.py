@@ -50,7 +50,7 @@ class EngineStoppedError(RuntimeError):
     """The engine was closed, or a step failed."""
 
 
-Observer = Callable[[RequestOutput, int], None]  # an output, and the steps since its request was submitted
+Observer = Callable[[RequestOutput, int], None]  # with a request's first tokens, the steps that they took
 
 
 class OutputStream:

@@ -94,7 +94,7 @@ class Metrics:
                     progress = known[output.request_id] = self._begin(output, rank, label)
                     if num_tokens:
                         self._observe("time_to_first_token_seconds", rank, label, now - arrival_time)
-                        self._observe("time_to_first_token_steps", rank, label, steps + 1 - len(times))
+                        self._observe("time_to_first_token_steps", rank, label, steps)
                 for index in range(progress.num_times, len(times)):
                     gap = times[index] - times[index - 1]
                     progress.gaps[bisect.bisect_left(_SECONDS, gap)] += 1

@@ -46,6 +46,13 @@ class Report(NamedTuple):
     stats: EngineStats
 
 
+class Queued(NamedTuple):
+    """The `Submit` of this request has reached the scheduler."""
+
+    request_id: str
+    num_steps: int
+
+
 class Refused(NamedTuple):
     """The samples of this request's `Submit` have ended."""
 

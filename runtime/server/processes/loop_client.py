@@ -13,7 +13,7 @@ from pagejax.runtime.async_llm import EngineStoppedError, Observer, OutputStream
 from pagejax.runtime.server.processes import link
 from pagejax.runtime.server.processes.collector import YoungPrompts
 from pagejax.runtime.text.output_builder import OutputBuilder
-from pagejax.runtime.values.messages import PreparedRequest
+from pagejax.runtime.values.messages import NewTokens, PreparedRequest
 from pagejax.runtime.values.outputs import EngineStats
 
 _MAX_MESSAGES_AT_ONCE = 64  # so that a step loop which is quicker than this reader starves no client
@@ -32,6 +32,7 @@ class LoopClient:
         self._calls: dict[int, asyncio.Future[Exception | None]] = {}
         self._numbers, self._young = itertools.count(), YoungPrompts()
         self._stop_reason: str | None = None
+        self._steps_at: dict[float | None, int] = {}  # by the time of each step that is not yet delivered
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         asyncio.get_running_loop().add_reader(connection, self._read)
@@ -83,8 +84,14 @@ class LoopClient:
         match message:
             case link.Report():
                 self.stats = message.stats
+                for update in message.updates:
+                    if isinstance(update, NewTokens):
+                        self._steps_at[update.time] = message.stats.num_steps
                 if stopped := self._outputs.apply(message.updates):
                     self._send(link.End(stopped))
+            case link.Queued(request_id, num_steps):
+                if stream := self._streams.get(request_id):
+                    stream.first_step = num_steps
             case link.Refused(request_id, error):
                 if stream := self._streams.get(request_id):
                     stream.put(error)
@@ -100,10 +107,11 @@ class LoopClient:
                     self._drain()
 
     def _deliver(self) -> None:
-        streams, num_steps = self._streams, self.stats.num_steps
+        streams, steps_at, self._steps_at = self._streams, self._steps_at, {}
         for output in self._outputs.report():
             stream = streams.pop(output.request_id) if output.finished else streams[output.request_id]
             if stream.observer is not None:
+                num_steps = steps_at.get(output.metrics.first_token_time, self.stats.num_steps)
                 stream.observer(output, num_steps - stream.first_step)
             if output.finished or not stream.final_only:
                 stream.put(output)

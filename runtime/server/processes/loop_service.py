@@ -121,6 +121,8 @@ class LoopService:
                 self._loop.submit(request)
         except (ValueError, TypeError) as error:
             self._refuse(submission, error)
+        else:
+            submission.peer.send(link.Queued(submission.requests[0].request_id, self.stats.num_steps))
         self._loop.end([name for name in submission.sample_ids if name not in self._open])  # meanwhile ended
 
     def _end(self, sample_ids: Iterable[str]) -> None:
