@@ -57,7 +57,7 @@ def test_a_custom_model_packs_through_every_kind_of_cache(tmp_path, monkeypatch)
     packed = model(ids % 256, segment_ids=segments)
     np.testing.assert_allclose(packed[:, own], model(IDS % 256), rtol=0, atol=2e-4)
     monkeypatch.setattr(mixed_model.remember, "restarts", False)
-    with pytest.raises(ValueError, match="recurrence of layer 1 cannot take segment_ids"):
+    with pytest.raises(ValueError, match="recurrence of layer 3 cannot take segment_ids"):
         model(ids[:, :5], segment_ids=segments[:, :5])
 
 
