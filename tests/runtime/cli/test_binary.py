@@ -17,16 +17,17 @@ def pagejax(compilation_cache):
 
 @pytest.mark.slow
 def test_a_converted_model_streams_the_same_text_and_a_second_start_compiles_nothing(
-    pagejax, folder, llm, tmp_path, compilation_cache
+    pagejax, folder, llm, tmp_path
 ):
     assert pagejax("convert", folder, f"--output={tmp_path / 'orbax'}").returncode == 0
     expected = llm.chat([{"role": "user", "content": "Hi"}], greedy(8), use_tqdm=False)[0].outputs[0].text
-    programs = []
+    programs, cache = [], tmp_path / "compiled"  # of its own, since other workers add to the shared one
     for model in (folder, tmp_path / "orbax"):
-        result = pagejax("generate", model, "--prompt=Hi", "--chat", "--max_tokens=8", "--ignore-eos", *SIZES)
+        arguments = "--prompt=Hi", "--chat", "--max_tokens=8", "--ignore-eos", *SIZES
+        result = run_binary("generate", model, *arguments, cache=cache)
         assert result.stdout == expected.replace("\r", "\n") + "\n"
         assert "tokens/s" in result.stderr
-        programs.append({path.name for path in compilation_cache.iterdir()})
+        programs.append({path.name for path in cache.iterdir()})
     assert programs[0] and programs[0] == programs[1]
 
 
