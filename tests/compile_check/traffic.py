@@ -32,13 +32,21 @@ def temporary_bytes(compiled, turns):
             r"%([\w.-]+)", " ".join(re.findall(r"(?:calls|body|_computations)=(\{.*?\}|\S+)", op.text))
         )
 
+    def aliases(op):
+        """Pairs of a result's and an operand's index."""
+        return re.findall(r"\{(\d*)\}: \((\d+)", op.text.partition("output_to_operand_aliasing=")[2])
+
     def reads(op):
-        return sum(
-            reads(each) if each.opcode in _VIEWS else each.opcode in _KERNELS for each in readers[op.name]
-        )
+        """A kernel that goes on filling the array in place is no reader of it."""
+        own = [
+            each
+            for each in readers[op.name]
+            if op.name not in (each.operands[int(i)] for _, i in aliases(each))
+        ]
+        return sum(reads(each) if each.opcode in _VIEWS else each.opcode in _KERNELS for each in own)
 
     def passed_on(op):
-        in_place = re.findall(r"\{(\d*)\}: \(\d+", op.text.partition("output_to_operand_aliasing=")[2])
+        in_place = [result for result, _ in aliases(op)]
         if updating.intersection(called(op)) or op.opcode == "scatter" or in_place == [""]:
             return 0
         parts = [each for each in readers[op.name] if each.opcode == "get-tuple-element"]
