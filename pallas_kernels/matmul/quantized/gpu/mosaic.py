@@ -33,6 +33,7 @@ from pagejax.pallas_kernels.mosaic.machine import (
     in_layout,
     load,
     plgpu,
+    store,
     zeros,
 )
 from pagejax.pallas_kernels.mosaic.rows import copy_rows, staging_buffer
@@ -226,4 +227,4 @@ def _store_transposed(machine: Machine, ref: Ref, values: jax.Array) -> None:
     if machine.interpret:
         ref[...] = values.T
     else:
-        ref.T[...] = in_layout(values, plgpu.Layout.WGMMA_TRANSPOSED)
+        store(ref.T, in_layout(values, plgpu.Layout.WGMMA_TRANSPOSED))
