@@ -118,7 +118,7 @@ def assert_logprobs(entries, tokens, expected, num_alternatives):
         assert list(entry) == list(dict.fromkeys([token, *order[:num_alternatives]]))
         for other, value in entry.items():
             assert value.logprob == pytest.approx(row[other], abs=1e-4)
-            assert value.rank == order.index(other) + 1
+            assert row[order[value.rank - 1]] == pytest.approx(row[other], abs=2e-6)  # itself, or a tie
 
 
 @pytest.mark.parametrize("engine", ["tight", "two_ranks"])
