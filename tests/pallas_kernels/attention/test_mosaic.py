@@ -83,7 +83,8 @@ def test_the_detector_finds_no_race(cache_dtype, decode_only, head_dim, value_di
 def test_the_detector_finds_a_store_that_is_not_committed():
     """In a process of its own, since a failed interpreter fails every later call."""
     program = (
-        f"import {__name__} as t; t.plgpu.commit_smem = lambda: None; print(t.finds_race(t.run, None, True))"
+        f"import {__name__} as t; from tests.pallas_kernels.attention.cases import run; "
+        "t.plgpu.commit_smem = lambda: None; print(t.finds_race(run, None, True))"
     )
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
