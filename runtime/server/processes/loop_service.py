@@ -53,7 +53,8 @@ class LoopService:
     def __init__(self, max_waiting: int) -> None:
         self.peers: list[Peer] = []
         self._max_waiting, self._has_failed = max_waiting, False
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # A SimpleQueue's timed wait never ends if a signal interrupts it just before its time is up.
+        self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         self._open: dict[str, _Submission] = {}  # by sample
         self._young = YoungPrompts()
         self._compilers = concurrent.futures.ThreadPoolExecutor(32, "pagejax-grammars")

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -24,6 +26,19 @@ def test_text_and_http_run_in_a_process_without_jax(server):
     (child,) = server.children()
     assert "jaxlib" in Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "jaxlib" not in Path(f"/proc/{child}/maps").read_text()
+
+
+def test_an_idle_step_loop_wakes_up_whenever_a_signal_comes():
+    script = """
+import signal, time
+from pagejax.runtime.server.processes.loop_service import LoopService
+service = LoopService(1)
+service._has_failed = True  # idle, without an engine
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.2))  # past the end of the wait
+signal.setitimer(signal.ITIMER_REAL, 0.02)
+service.advance()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_a_request_larger_than_the_links_buffer_arrives(server):
