@@ -16,9 +16,9 @@ from pagejax.scheduler.simulation.simulator import Simulation, percentile, simul
 from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload
 
 
-def run(arrivals: Sequence[Arrival], num_ranks: int = 1, overlap: bool = True, **options: Any) -> Simulation:
+def run(arrivals: Sequence[Arrival], num_ranks: int = 1, **options: Any) -> Simulation:
     config = SchedulerConfig(num_pages=32768, enable_prefix_caching=False, **options)
-    return simulate(arrivals, config, num_ranks, overlap_steps=overlap)
+    return simulate(arrivals, config, num_ranks, overlap_steps=True)
 
 
 def of_tenant(tenant: str, arrivals: Sequence[Arrival], delay: float = 0) -> list[Arrival]:
@@ -41,28 +41,28 @@ def promise() -> None:
 
 
 def fair() -> None:
-    flood = of_tenant("flood", synthetic_workload(2000, math.inf, seed=2))
     settings: dict[str, dict[str, Any]] = {
         "priority": {},
         "fair": {"policy": "fair"},
-        "fair, no overlap": {"policy": "fair", "overlap": False},
-        "fair, 64 slots, 25 ms": {"policy": "fair", "max_num_seqs": 64, "max_inter_token_ms": 25},
-        "fair, 64 slots, 15 ms": {"policy": "fair", "max_num_seqs": 64, "max_inter_token_ms": 15},
+        "fair, no cap on backlogs": {"policy": "fair", "max_background_prefill_tokens": 2048},
+        "fair, 64 slots": {"policy": "fair", "max_num_seqs": 64},
     }
-    for lengths in ({"input_len": 512}, {"input_len": 128, "length_spread": 0}):
-        print(f"A tenant sends 5 requests a second ({lengths}) beside one that queues 2,000")
-        light = of_tenant("light", synthetic_workload(200, 5, seed=1, **lengths), delay=3)
-        for name, options in settings.items():
-            idle, result = (
-                run(light, overlap=options.get("overlap", True)).ttft(),
-                run(light + flood, **options),
-            )
-            ttft = result.tenant_ttft("light")
-            ratio = percentile(ttft, 99) / percentile(idle, 99)
-            print(
-                f"  {name}: TTFT {in_ms(ttft)}, {ratio:.2f} times the idle p99 (target: 2); "
-                f"{result.output_tokens_per_second:.0f} tokens/s"
-            )
+    lights = {
+        name: of_tenant("light", synthetic_workload(200, 5, seed=1, **lengths), delay=3)
+        for name, lengths in {"about 512": {}, "128": {"input_len": 128, "length_spread": 0}}.items()
+    }
+    for count, input_len, output_len in ((2000, 512, 128), (400, 4096, 128), (2000, 128, 512)):
+        flood = synthetic_workload(count, math.inf, seed=2, input_len=input_len, output_len=output_len)
+        for prompts, light in lights.items():
+            print(f"5 prompts of {prompts} a second, beside {count} of {input_len} in and {output_len} out")
+            idle = percentile(run(light).ttft(), 99)
+            for name, options in settings.items():
+                result = run(light + of_tenant("flood", flood), **options)
+                ttft = result.tenant_ttft("light")
+                print(
+                    f"  {name}: TTFT {in_ms(ttft)}, {percentile(ttft, 99) / idle:.2f} times the idle p99 "
+                    f"(target: 2); {result.output_tokens_per_second:.0f} tokens/s"
+                )
     print("Two tenants that saturate, with weights 3 and 1 and prompts of 200 and 1,000")
     a = of_tenant("a", synthetic_workload(1500, math.inf, seed=1, input_len=200, output_len=200))
     b = of_tenant("b", synthetic_workload(500, math.inf, seed=2, input_len=1000, output_len=50))

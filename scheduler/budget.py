@@ -9,10 +9,12 @@ from pagejax.scheduler.job import Job
 class TokenBudget:
     """Hands prefill chunks out in order, after one token was set aside for each running request."""
 
-    def __init__(self, config: SchedulerConfig, num_spare: int, decoding_tier: Any) -> None:
+    def __init__(
+        self, config: SchedulerConfig, num_spare: int, decoding_tier: Any, caps_backlog: bool
+    ) -> None:
         """`decoding_tier` is the most urgent tier that decodes on any rank, or None."""
         self.num_spare = num_spare  # negative once prefills want more
-        self._decoding_tier = decoding_tier
+        self._decoding_tier, self._caps_backlog = decoding_tier, caps_backlog
         self._num_background = config.max_background_prefill_tokens or max(
             32, config.max_num_batched_tokens // 8
         )
@@ -30,4 +32,6 @@ class TokenBudget:
         return 1 + num_extra
 
     def _is_background(self, job: Job) -> bool:
+        if job.is_backlog and self._caps_backlog:
+            return True
         return self._decoding_tier is not None and self._decoding_tier < job.tier

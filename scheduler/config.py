@@ -28,7 +28,8 @@ class SchedulerConfig:
       aging_seconds: Under `aging`, the wait that is worth one level of priority.
       default_deadline_seconds: Under `deadline`, the time allowed to a request that has no deadline.
       max_background_prefill_tokens: Prefill tokens per step for requests less urgent than one that decodes
-        on any rank. None means an eighth of `max_num_batched_tokens`, and at least 32.
+        on any rank, and under `fair` for a tenant's backlog. None means an eighth of
+        `max_num_batched_tokens`, and at least 32.
       num_host_pages: Pages of host memory, shared by all ranks, that keep what the prefix cache evicts.
       windows: A page is made of equal parts, each for some of the model's layers. For each part, the tokens
         that its layers see, or None for all. What falls behind a window is free to serve as any other part.

@@ -54,6 +54,7 @@ class Rank:
         self.victims: list[Job] = []  # to be listed in the plan that is being made
         self.num_context_tokens = 0  # of the running requests; valid while a plan is being made
         self.token_limit = config.max_num_batched_tokens  # of the plan that is being made (S10)
+        self.caps_backlog = False  # likewise (S9)
         self.prefills: list[Job] = []  # the running requests that do not decode yet, in order
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._events: list[tuple[Job, Event]] = []
@@ -82,9 +83,13 @@ class Rank:
         """The most urgent tier that decodes here, or None."""
         return self.decodes.tiers[0] if self.decodes.tiers else None
 
+    def budget(self, limit: int, decoding_tier: Any) -> TokenBudget:
+        """For a step of `limit` tokens."""
+        return TokenBudget(self.config, limit - len(self.running), decoding_tier, self.caps_backlog)
+
     def budget_for(self, job: Job, decoding_tier: Any) -> TokenBudget:
         """What the prefills ahead of `job` leave of the step's tokens."""
-        budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
+        budget = self.budget(self.token_limit, decoding_tier)
         for other in self.prefills:
             if other.order > job.order:
                 break
@@ -160,7 +165,7 @@ class Rank:
 
     def finish_plan(self, decoding_tier: Any, num_drafts: Mapping[str, int] | None) -> StepPlan:
         """Hands out the tokens, now that it is settled who runs (S4)."""
-        budget = TokenBudget(self.config, self.token_limit - len(self.running), decoding_tier)
+        budget = self.budget(self.token_limit, decoding_tier)
         uses = [self.adapters.use_of(job) for job in self.prefills if job.is_new and self.config.max_loras]
         chunks = {job: self._next_chunk(job, budget) for job in self.prefills}
         if num_drafts:

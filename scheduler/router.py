@@ -54,7 +54,7 @@ class Router:
         self._host_tier = HostTier(num_host_slots) if num_host_slots else None
         self._ranks = [Rank(config, index, self._host_tier) for index in range(num_ranks)]
         self._waiting = WaitingQueue()
-        self._shares = Shares(config) if config.policy == "fair" else None
+        self._shares = Shares(config, num_ranks) if config.policy == "fair" else None
         self._pace = Pace(self._ranks, self._waiting, self._shares)
         self._jobs: dict[str, Job] = {}
         self._stop_tokens: Counter[int] = Counter()  # of all unfinished requests

@@ -1,7 +1,6 @@
 """S9: start-time fair queueing. A tenant's requests are spaced by their tokens over its weight.
 
 Each priority has a virtual clock of its own, so a tenant's background work never delays its urgent work.
-Nothing here runs in a step in which no request starts or ends.
 """
 
 import dataclasses
@@ -15,6 +14,8 @@ from pagejax.scheduler.request import Request
 _LONGEST_GUESS = 1024  # output tokens; `max_tokens` is often just what the context leaves
 _MEMORY = 0.9  # what is left of a tenant's record after one more request has ended
 _LEAST_USE = 1 / 8  # so that a run of cheap requests cannot buy a flood of dear ones its place
+_SHORT_QUEUE = 4  # requests for each rank; those that a tenant sends behind as many are its backlog
+_WATCHFUL_STEPS = 4096  # about a minute on a GPU
 
 
 @dataclasses.dataclass(slots=True)
@@ -24,6 +25,7 @@ class _Account:
     weight: float
     finish: float = 0.0  # the virtual time up to which it has been charged
     starts: dict[Job, float] = dataclasses.field(default_factory=dict)  # of its open requests, by arrival
+    num_queued: int = 0  # of those, the ones never admitted
     num_used: float = 0.0  # by its latest requests,
     num_guessed: float = 0.0  # and what their lengths had suggested
 
@@ -66,10 +68,17 @@ class _Bill(NamedTuple):
 
 
 class Shares:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, num_ranks: int) -> None:
         self._weights = dict(config.tenant_weights or {})
         self._clocks: dict[int, _Clock] = {}
         self._bills: dict[Job, _Bill] = {}
+        self._short_queue = _SHORT_QUEUE * num_ranks
+        self._num_steps = 0  # since the latest arrival that was no backlog
+
+    def begin_step(self) -> bool:
+        """Whether backlogs are background work in it, which keeps steps short for whoever comes next."""
+        self._num_steps += 1
+        return self._num_steps <= _WATCHFUL_STEPS
 
     def open(self, job: Job, request: Request) -> None:
         """Gives `job` its place in the order, and charges its tenant what it will probably use."""
@@ -84,6 +93,10 @@ class Shares:
         # A refund must not let a request pass an earlier one of its own tenant.
         account.starts[job] = start = max(due, next(reversed(account.starts.values()), due))
         job.order = (job.tier, start), job.order[1]
+        job.is_backlog = account.num_queued >= self._short_queue
+        if not job.is_backlog:
+            self._num_steps = 0
+        account.num_queued += 1
         clock.num_open += 1
 
     def start(self, job: Job) -> str | None:
@@ -92,6 +105,7 @@ class Shares:
         if bill.num_cached is not None:
             return None
         account = clock.accounts[bill.tenant]
+        account.num_queued -= 1
         start, latest = account.starts[job], clock.recent[-1]
         if start >= latest:
             clock.leader = bill.tenant
@@ -101,9 +115,12 @@ class Shares:
         while len(clock.recent) > clock.num_started // 2 + 1:
             clock.recent.popleft()
         tenant = "the unnamed tenant" if bill.tenant is None else f"tenant {bill.tenant}"
+        is_capped = job.is_backlog and self._num_steps <= _WATCHFUL_STEPS
         return (
             f"{tenant}, of weight {account.weight:g}, was due at virtual time {start:.0f} "
             f"and paid for {bill.num_charged:.0f} tokens in advance"
+            + "; it came behind its tenant's queue, so its prefill is background work"
+            * is_capped
         )
 
     def has_passed(self, job: Job) -> bool:
@@ -114,9 +131,12 @@ class Shares:
         """Settles: the tenant pays for the prompt tokens that were computed, once, and for the output."""
         bill, clock = self._bills.pop(job), self._clocks[job.tier]
         account, num_used = clock.accounts[bill.tenant], 0
-        if bill.num_cached is not None:
+        if bill.num_cached is None:
+            account.num_queued -= 1
+        else:
             has_output = len(job.tokens) > bill.num_prompt
-            num_used = max((len(job.tokens) if has_output else job.num_scheduled) - bill.num_cached, 0)
+            reached = len(job.tokens) if has_output else min(job.num_scheduled, bill.num_prompt)
+            num_used = max(reached - bill.num_cached, 0)
             account.num_used = _MEMORY * account.num_used + num_used
             account.num_guessed = _MEMORY * account.num_guessed + bill.num_guessed
             clock.num_started -= 1

@@ -118,7 +118,7 @@ class EngineOptions:
     )
     headroom_pages: int = _option(2, int, "Free pages that a newcomer leaves each running request.", low=0)
     max_background_prefill_tokens: int | None = _option(
-        None, int, "Prefill tokens per step and rank while a more urgent request decodes."
+        None, int, "Prefill tokens per step and rank while a more urgent request decodes, or for a backlog."
     )
     max_inter_token_ms: float | None = _option(
         None, float, "Keep steps this short while a request decodes, by cutting prefills to fit.", low=0.001

@@ -3,7 +3,6 @@
 from typing import Any
 
 from pagejax.scheduler.admission import Admission
-from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.job import Job, by_order
 from pagejax.scheduler.pacing.alignment import Alignment
 from pagejax.scheduler.pacing.cost import StepCost
@@ -22,6 +21,9 @@ class Pace:
     def admit(self, decoding_tier: Any, cost: StepCost | None) -> None:
         """Settles who starts in this step, and each rank's `token_limit`."""
         ranks, shares, most = self._ranks, self._shares, self._config.max_num_batched_tokens
+        if shares and (caps_backlog := shares.begin_step()) != ranks[0].caps_backlog:
+            for rank in ranks:
+                rank.caps_backlog = caps_backlog
         has_promise = self._config.max_inter_token_ms is not None and decoding_tier is not None
         limit = promised_limit(ranks, most, cost, decoding_tier) if has_promise else most
         self._set_limit(limit)
@@ -53,7 +55,7 @@ class Pace:
         """Also names, on each rank, the first prefill that `limit` cuts short."""
         self._set_limit(limit)
         for rank in self._ranks:
-            budget = TokenBudget(self._config, limit - len(rank.running), decoding_tier)
+            budget = rank.budget(limit, decoding_tier)
             for job in rank.prefills:
                 budget.take(job, job.next_chunk_end() - job.num_scheduled)
                 if budget.num_spare < 0:

@@ -3,7 +3,6 @@
 import bisect
 from typing import Any
 
-from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.pacing.cost import StepCost, Work
 from pagejax.scheduler.rank import Rank
 
@@ -35,7 +34,7 @@ def _seconds(ranks: list[Rank], limit: int, cost: StepCost, decoding_tier: Any) 
 
 def _work(rank: Rank, limit: int, decoding_tier: Any) -> Work:
     """A step of `limit` tokens, in which a new prompt takes what the running requests leave."""
-    budget = TokenBudget(rank.config, limit - len(rank.running), decoding_tier)
+    budget = rank.budget(limit, decoding_tier)
     chunks = [
         (job.num_scheduled, budget.take(job, job.next_chunk_end() - job.num_scheduled))
         for job in rank.prefills

@@ -2,13 +2,18 @@
 
 import collections
 
+SHORT_QUEUE, WATCHFUL_STEPS = 4, 4096
+
 
 class Accounts:
-    def __init__(self, config):
+    def __init__(self, config, num_ranks):
+        self.num_ranks = num_ranks
         self.weights = config.tenant_weights or {}
         self.histories = collections.defaultdict(list)  # by priority, since nothing of it was open
         self.cached = {}  # at each entry's first admission
         self.passers = set()  # they entered ahead of the latest start, which was another tenant's
+        self.backlog = set()
+        self.last_light_step = 0  # the first that was planned after an arrival that was no backlog
 
     def key(self, request):
         """The key of a request that arrives now, and what its tenant pays in advance."""
@@ -30,9 +35,17 @@ class Accounts:
         charge = guess(request) * (max(used / guessed, 1 / 8) if guessed else 1)
         return (request.priority, max(finish, now_in(history), *starts.values())), charge
 
-    def arrived(self, entry, charge):
+    def arrived(self, entry, charge, step):
         history = self.histories[entry.tier]
+        own = {other for _, other, *_ in history if other.request.tenant == entry.request.tenant}
+        if sum(not other.ended and other not in self.cached for other in own) >= SHORT_QUEUE * self.num_ranks:
+            self.backlog.add(entry)
+        else:
+            self.last_light_step = step
         history.append(("arrived", entry, now_in(history), charge))
+
+    def is_background(self, entry, step):
+        return entry in self.backlog and step < self.last_light_step + WATCHFUL_STEPS
 
     def started(self, entry, num_cached):
         self.cached[entry] = num_cached
@@ -43,9 +56,8 @@ class Accounts:
             self.passers.add(entry)
 
     def ended(self, entry):
-        reached = (
-            len(entry.request.prompt_token_ids) + len(entry.output) if entry.output else entry.num_scheduled
-        )
+        num_prompt = len(entry.request.prompt_token_ids)
+        reached = num_prompt + len(entry.output) if entry.output else min(entry.num_scheduled, num_prompt)
         history = self.histories[entry.tier]
         history.append(("ended", entry, max(reached - self.cached.get(entry, 0), 0)))
         if all(other.ended for _, other, *_ in history):

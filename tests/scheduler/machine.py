@@ -127,6 +127,11 @@ class Driver:
             **options,
         )
 
+    def flood(self, requests):
+        """From one tenant at one priority, so that the later ones are its backlog."""
+        for request in requests:
+            self.add(**request | {"priority": 0, "stem": -len(request["tail"]) % 3})
+
     def step(self, overlap):
         """Plans a step. With `overlap` the previous one is still in flight, and both stay so."""
         in_flight = self.world.in_flight
@@ -249,6 +254,8 @@ def random_walk(seed, caches=None, service=None):
     }
     if world.config.max_loras:
         moves[lambda: world.replace_adapter(rng.choice("xxy"), keep_kv=rng.random() < 0.5)] = 4
+    if world.config.policy == "fair":
+        moves[lambda: len(world.live) < 12 and driver.flood([pick(REQUESTS) for _ in range(10)])] = 2
     for move in rng.choices(list(moves), list(moves.values()), k=80):
         move()
     driver.drain(overlap=rng.random() < 0.5)

@@ -174,7 +174,8 @@ class Step:
         # Admissions after the last one that may evict it cannot be the reason.
         causes = [i for i, row in enumerate(ahead) if row.admitted and may_evict(row.entry, first, rank)]
         ahead = [row for i, row in enumerate(ahead) if not row.admitted or i <= max(causes, default=-1)]
-        assert not self._all_fit(ahead, holders), "S2: an eviction that nobody needed"
+        num_copies = len(self._copies(rank, first) & pages_of(row for row in ahead if row.admitted))
+        assert not self._all_fit(ahead, holders, num_copies), "S2: an eviction that nobody needed"
 
     def check_chunks(self, rank):
         rows = self.rows[rank]
@@ -183,7 +184,7 @@ class Step:
         still_decoding = [entry for entry in self.decoders if entry in self.rank_of]
         num_background = 0
         for index, row in enumerate(prefills):
-            if any(other.tier < row.entry.tier for other in still_decoding):
+            if self._is_backlog(row.entry) or any(other.tier < row.entry.tier for other in still_decoding):
                 assert row.num_tokens <= max(1, self.cap - num_background), (
                     "S4: background prefill over its cap"
                 )
@@ -192,7 +193,8 @@ class Step:
             assert not any(row.start < pause < end for pause in row.pauses), "S7: it missed a pause"
             if not row.is_content and not self._is_capped(row.entry, prefills[: index + 1]):
                 is_last = all(later.num_tokens == 1 for later in prefills[index + 1 :])
-                assert is_last and num_spare <= self.slack, "S4: tokens go to prefills in order"
+                num_cut = 1 + any(not r.is_content and self._is_backlog(r.entry) for r in prefills[:index])
+                assert is_last and num_spare <= num_cut * self.slack, "S4: tokens go to prefills in order"
 
     def check_admissions(self, rank):
         rows = self.rows[rank]
@@ -264,6 +266,15 @@ class Step:
     def _kept(self, entry):
         return set(kept(self.config, entry).values())
 
+    def _copies(self, rank, entry):
+        """Its pages that were computed twice. Those may enter the cache only when it lets go of them (S7)."""
+        world, size = self.world, self.config.page_size
+        return {
+            page
+            for (_, index), page in kept(self.config, entry).items()
+            if world.num_copies[rank, world.kv_kind(entry), *entry.tokens[: (index + 1) * size]] > 1
+        }
+
     def _waiting_for(self, rank):
         return [entry for entry in self.waiting if entry.pin in (None, rank)]
 
@@ -279,15 +290,18 @@ class Step:
         rows = [row for row in self.rows[rank] if not row.admitted or row.entry.order < newcomer.order]
         return sum(len(row.entry.tokens) for row in rows)
 
-    def _all_fit(self, rows, victims):
-        config, num_parts = self.config, len(pages_of(rows).union(*map(self._kept, victims)))
+    def _all_fit(self, rows, victims, num_more=0):
+        config, num_parts = self.config, num_more + len(pages_of(rows).union(*map(self._kept, victims)))
         for victim in victims:
             needed = places_needed(config, window_position(config, victim), len(victim.tokens))
             num_parts += len(needed - victim.held.keys())
         return num_parts <= config.num_parts and len(rows) + len(victims) <= config.max_num_seqs
 
     def is_background(self, entry):
-        return any(other.tier < entry.tier for other in self.decoders)
+        return self._is_backlog(entry) or any(other.tier < entry.tier for other in self.decoders)
+
+    def _is_backlog(self, entry):
+        return self.world.accounts and self.world.accounts.is_background(entry, self.world.num_planned)
 
     def _is_capped(self, entry, rows):
         """Whether `entry` is background work, and the background prefills in `rows` use up the cap."""

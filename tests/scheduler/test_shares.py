@@ -9,6 +9,7 @@ import pytest
 from pagejax.scheduler import Request, Router, SchedulerConfig
 from pagejax.scheduler.simulation.simulator import percentile, simulate
 from pagejax.scheduler.simulation.workload import Arrival, synthetic_workload
+from tests.scheduler.accounts import WATCHFUL_STEPS
 from tests.scheduler.world import World
 from tests.support.lines import count_lines
 
@@ -57,6 +58,34 @@ def test_the_step_of_one_that_passed_ends_with_it():
     assert [item.num_tokens for item in world.step()[0].scheduled] == [1, 1, 30]
 
 
+def test_a_backlog_is_background_work_and_a_newcomer_is_not():
+    world = World(policy="fair", max_background_prefill_tokens=6, enable_prefix_caching=False)
+    for index in range(6):
+        world.add(f"a{index}", [1] * 20, 1, tenant="a")
+    (plan,) = world.step()
+    assert [item.num_tokens for item in plan.scheduled] == [20, 20, 20, 20, 6]
+    assert [e.request_id for e in plan.events if "background work" in e.reason] == ["a4"]
+    world.add("b", [2] * 20, 1, tenant="b")
+    assert {item.request_id: item.num_tokens for item in world.step()[0].scheduled} == {"b": 20, "a4": 1}
+    world.drain()
+
+
+def test_a_backlog_that_nobody_joins_gets_whole_steps_until_someone_does():
+    router = Router(SchedulerConfig(num_pages=256, policy="fair", max_background_prefill_tokens=2))
+    for index in range(100):
+        router.add(Request(f"a{index}", [index] * 200, 0, tenant="a"))
+
+    def step():
+        plans = router.schedule()
+        router.commit(plans, {})
+        return sum(item.num_tokens for item in plans[0].scheduled)
+
+    sizes = [step() for _ in range(WATCHFUL_STEPS + 1)]
+    assert set(sizes[1:-1]) == {2} and sizes[-1] == 2048
+    router.add(Request("b", [101], 0, tenant="b"))
+    assert (step(), step()) == (2, 2)
+
+
 def test_shares_follow_the_tokens_that_are_really_used():
     """Both keep ten requests open. One asks for 200 tokens and stops after 4."""
     router = Router(SchedulerConfig(num_pages=256, max_num_seqs=4, policy="fair", tenant_weights={"a": 3}))
@@ -78,12 +107,13 @@ def test_shares_follow_the_tokens_that_are_really_used():
     assert num_ended["a"] / num_ended["b"] == pytest.approx(3, rel=0.05)
 
 
-def test_a_light_tenant_hardly_notices_a_flood():
-    flood = [Arrival(0, 64, 16, tenant="flood")] * 300
-    light = [Arrival(0.1 * (index + 1), 64, 4, tenant="light") for index in range(8)]
+@pytest.mark.parametrize(("num_slots", "flood_len", "light_len"), [(4, 64, 64), (256, 512, 512)])
+def test_a_light_tenant_hardly_notices_a_flood(num_slots, flood_len, light_len):
+    flood = [Arrival(0, flood_len, 16, tenant="flood")] * 400
+    light = [Arrival(0.1 * (index + 1), light_len, 4, tenant="light") for index in range(8)]
 
     def worst(arrivals, policy):
-        run = simulate(arrivals, SchedulerConfig(num_pages=256, max_num_seqs=4, policy=policy))
+        run = simulate(arrivals, SchedulerConfig(num_pages=16384, max_num_seqs=num_slots, policy=policy))
         return percentile(run.tenant_ttft("light"), 99)
 
     idle = worst(light, "fair")
@@ -92,9 +122,8 @@ def test_a_light_tenant_hardly_notices_a_flood():
 
 def test_one_tenant_is_served_in_the_order_of_arrival():
     arrivals = [dataclasses.replace(a, tenant="a") for a in synthetic_workload(40, math.inf, output_len=16)]
-    fair, plain = (
-        simulate(arrivals, SchedulerConfig(num_pages=256, policy=policy)) for policy in ("fair", "priority")
-    )
+    sizes = {"num_pages": 256, "max_background_prefill_tokens": 2048}
+    fair, plain = (simulate(arrivals, SchedulerConfig(**sizes, policy=each)) for each in ("fair", "priority"))
     assert fair.outcomes == plain.outcomes
 
 

@@ -55,7 +55,7 @@ class World:
         self.config = SchedulerConfig(**SMALL | options)
         self.router = Router(self.config, num_ranks)
         self.router.step_cost = step_cost
-        self.accounts = Accounts(self.config) if self.config.policy == "fair" else None
+        self.accounts = Accounts(self.config, num_ranks) if self.config.policy == "fair" else None
         self.num_held_steps = 0  # in a row
         self.device = Device(self.config)
         self.bank = Bank(self.config)
@@ -67,6 +67,7 @@ class World:
         self.num_arrivals = self.num_planned = self.num_committed = 0
         self.cache_since = 0  # the first step whose pages may be shared
         self.finish_order = []
+        self.num_copies = Counter()  # how often each rank has computed the page that ends these tokens
 
     def add(self, request_id, prompt, max_tokens=4, **options):
         request = Request(request_id, list(prompt), max_tokens, **options)
@@ -76,7 +77,7 @@ class World:
             key, charge = self.accounts.key(request)
         entry = Entry(request, (key, self.num_arrivals), tier, list(prompt))
         if self.accounts:
-            self.accounts.arrived(entry, charge)
+            self.accounts.arrived(entry, charge, self.num_planned)
         self.live[request_id] = self.all[request_id] = entry
         self.num_arrivals += 1
         return entry
@@ -243,6 +244,9 @@ class World:
                     entry.adapter_version = self.adapter_versions[entry.request.adapter]
                 salt, step = self.kv_kind(entry), self.num_planned
                 self.device.write(rank, item, salt, inputs, step)
+                for end in range(item.start + 1, item.start + item.num_tokens + 1):
+                    if not end % self.config.page_size:
+                        self.num_copies[rank, salt, *inputs[:end]] += 1
                 hits = (
                     self.device.recur(rank, item, sources[item.slot], salt, inputs, step) if sources else []
                 )

@@ -59,7 +59,7 @@ _SCHEDULER = {
     "num_host_pages": "Pages in the host tier, for all ranks together.",
     "num_states": "Hybrid models: rows of recurrent state, for the running requests and their snapshots.",
     "max_loras": "Adapter slots: the different adapters that run at once.",
-    "max_background_prefill_tokens": "Prefill tokens per step while a more urgent request decodes.",
+    "max_background_prefill_tokens": "Prefill tokens per step beside a more urgent decode, or for a backlog.",
     "max_prefill_hold_steps": "Hold new requests up to this many steps, so that ranks prefill together.",
     "aging_seconds": "Policy aging: the wait worth one priority level.",
     "default_deadline_seconds": "Policy deadline: for requests that bring none.",

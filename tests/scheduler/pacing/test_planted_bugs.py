@@ -17,7 +17,9 @@ OUT_OF_ORDER = r"S1|S2|S3|S5|S9"
 
 def weights_ignored(patch):
     init = Shares.__init__
-    patch.setattr(Shares, "__init__", lambda self, c: init(self, dataclasses.replace(c, tenant_weights=None)))
+    patch.setattr(
+        Shares, "__init__", lambda self, c, n: init(self, dataclasses.replace(c, tenant_weights=None), n)
+    )
 
 
 def charged_for_what_it_asked(patch):
@@ -38,6 +40,14 @@ def idle_tenants_save_up(patch):
 
 def passer_shares_its_step(patch):
     patch.setattr(Shares, "has_passed", lambda *_: False)
+
+
+def backlog_at_full_speed(patch):
+    patch.setattr(Shares, "begin_step", lambda _: False)
+
+
+def everyone_is_backlog(patch):
+    patch.setattr(shares, "_SHORT_QUEUE", 0)
 
 
 def blind_to_depth(patch):
@@ -88,6 +98,8 @@ def never_holds(patch):
         ("fair", charged_for_what_it_asked, OUT_OF_ORDER),
         ("fair", idle_tenants_save_up, OUT_OF_ORDER),
         ("fair", passer_shares_its_step, "S9: a later prefill"),
+        ("fair", backlog_at_full_speed, "S4: background prefill over its cap"),
+        ("fair", everyone_is_backlog, "S4: tokens go to prefills in order|S3"),
         ("promise", blind_to_depth, "S10: the step takes too long"),
         ("promise", blind_to_padding, "S10: the step takes too long|S4: tokens go to prefills in order|S3"),
         ("promise", only_the_first_rank_counts, "S10: the step takes too long"),
