@@ -87,7 +87,7 @@ def main() -> None:
                 compare("One request, temperature 0.8", plain, drafting, sampled, singly, 1)
             if "load" in args.parts:
                 batch = [f"{index}. {QUESTIONS[index % len(QUESTIONS)]}" for index in range(args.load)]
-                compare(f"{args.load} requests", plain, drafting, greedy, [batch] * 3, 0.97)
+                compare(f"{args.load} requests", plain, drafting, greedy, [batch] * 9, 0.97)
     if "useless" in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             source = open_model(args.draft, load_format="dummy")

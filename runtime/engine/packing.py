@@ -67,11 +67,13 @@ class Packer:
         return step, Rows(row_slots.reshape(-1), traits, scored)
 
     def _bucket(self, plans: Sequence[StepPlan]) -> Bucket:
-        needed, decode_only = 0, True
+        num_tokens, num_rows, decode_only = 0, 0, True
         for plan in plans:
-            num_extra = sum([item.num_tokens - 1 for item in plan.scheduled.chunks])
-            needed, decode_only = max(needed, len(plan.scheduled) + num_extra), decode_only and not num_extra
-        return self._blueprint.batch.bucket_for(needed, decode_only)
+            num_items, chunks = len(plan.scheduled), plan.scheduled.chunks
+            num_extra = sum([item.num_tokens - 1 for item in chunks])
+            num_tokens, decode_only = max(num_tokens, num_items + num_extra), decode_only and not num_extra
+            num_rows = max(num_rows, num_items + sum([item.num_samples - 1 for item in chunks]))
+        return self._blueprint.batch.bucket_for(num_tokens, decode_only, num_rows)
 
     def _admit(self, step: PackedStep, rank: int, slot: int, sample: Sample) -> None:
         vocab_size, at = self._blueprint.vocab_size, rank * self._num_slots + slot

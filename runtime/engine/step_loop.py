@@ -65,7 +65,9 @@ class StepLoop:
         self._experts = ExpertPages(blueprint) if blueprint.options.enable_return_routed_experts else None
         self._in_flight: _Flight | None = None
         self._speculator = Speculator(blueprint, runner)
-        buckets = [BucketCost(bucket.num_tokens, bucket.decode_only) for bucket in blueprint.batch.buckets]
+        buckets = list(
+            dict.fromkeys(BucketCost(b.num_tokens, b.decode_only) for b in blueprint.batch.buckets)
+        )
         options = blueprint.options
         self._pacer = Pacer(router.config, buckets) if options.max_inter_token_ms else None
         if trace:

@@ -16,8 +16,9 @@ class BatchSizes(NamedTuple):
     page_size: int
     buckets: tuple[Bucket, ...]
 
-    def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
-        return next(b for b in self.buckets if b.decode_only == decode_only and b.num_tokens >= num_tokens)
+    def bucket_for(self, num_tokens: int, decode_only: bool, num_rows: int = 0) -> Bucket:
+        alike = (b for b in self.buckets if b.decode_only == decode_only)
+        return next(b for b in alike if b.num_tokens >= num_tokens and b.num_rows >= num_rows)
 
 
 def wanted_model_len(options: EngineOptions, shape: ModelShape) -> int:
@@ -75,12 +76,13 @@ def _make_buckets(
         between = (size * 3 // 2 for size in _doubling(16 if platform == "cpu" else 128, max_num_tokens))
         mixed_sizes = sorted({*mixed_sizes, *(size for size in between if size < max_num_tokens)})
 
-    def bucket(num_tokens: int, decode_only: bool) -> Bucket:
-        num_seqs = min(num_tokens, max_num_seqs)
-        num_rows = min(num_tokens, max_num_seqs * (1 + num_drafts))
+    def bucket(num_tokens: int, decode_only: bool, rows_each: int = 1) -> Bucket:
+        num_seqs, num_rows = min(num_tokens, max_num_seqs), min(num_tokens, max_num_seqs * rows_each)
         return Bucket(num_tokens, num_seqs, num_rows, num_tokens // page_size + 2 * num_seqs, decode_only)
 
-    return (*(bucket(size, True) for size in decode_sizes), *(bucket(size, False) for size in mixed_sizes))
+    # Drafts need more rows of logits, which a prefill without any should not pay for.
+    mixed = (bucket(size, False, rows_each) for size in mixed_sizes for rows_each in (1, 1 + num_drafts))
+    return (*(bucket(size, True) for size in decode_sizes), *dict.fromkeys(mixed))
 
 
 def _doubling(first: int, last: int) -> list[int]:

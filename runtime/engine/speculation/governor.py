@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 _LOSS_SHARE = 0.01  # of the engine's time, for rounds and catching up that turn out not to pay
-_LOOK_SHARE = 0.005  # and for looking for drafts in vain
+_LOOK_SHARE = 0.005  # and for looking for drafts in vain, beside what the latest rounds have gained
 # These three are in plain steps.
 _MOST_DEBT = 8
 _MOST_OVERDRAFT = 32
@@ -109,7 +109,7 @@ class Governor:
         self._debt = 0.0  # what rounds have lost of late
         self._unpaid = 0.0  # the same with their catching up; a trial waits until this is nothing
         self._savings = 0.0  # what all speculation has gained; it pays for catching up
-        self._rest = 0.0  # the time until the next look
+        self._look_credit = 0.0  # the time that looks may yet waste, at most a plain step's
 
     def add_step(self, num_tokens: int, decode_only: bool, seconds: float) -> None:
         """A step of the model, without any draft model's time. `num_tokens` is the fullest rank's."""
@@ -120,7 +120,7 @@ class Governor:
             self._plain_at[size] = self._num_rounds
         typical = times.typical[size]  # so that a pause of the caller's earns nothing
         self._book(_LOSS_SHARE * typical)
-        self._rest -= typical
+        self._look_credit += _LOOK_SHARE * typical
         self._num_steps += 1
         if not self._num_steps % _STEPS_REMEMBERED:
             self._mixed.forget_stale()
@@ -159,6 +159,7 @@ class Governor:
         if self._mixed.typical.get(self._size(num_tokens[1], False), floor[1]) < _IMPLAUSIBLE * floor[1]:
             self._plain_at[floor[0]], gain = -_ROUNDS_PER_PLAIN_STEP, min(gain, 0.0)
         self._book(gain if self._num_rounds >= _FIRST_TRIALS else max(gain, 0.0), catching_up)
+        self._look_credit += max(gain, 0.0)
         self._num_rounds += 1
 
     def add_catch_up(self, num_tokens: int) -> None:
@@ -167,11 +168,11 @@ class Governor:
 
     def add_vain_look(self, load: Load, seconds: float) -> None:
         if floor := self._floor(load):
-            self._rest = min(seconds, floor[1]) / _LOOK_SHARE
+            self._look_credit = min(self._look_credit, floor[1]) - min(seconds, floor[1])
 
     def may_look(self, load: Load) -> bool:
         """Whether `choose` might choose anyone. It costs nothing for each request."""
-        if self._rest > 0 or (floor := self._floor(load)) is None:
+        if self._look_credit < 0 or (floor := self._floor(load)) is None:
             return False
         is_fresh = self._num_rounds - self._plain_at[floor[0]] < _ROUNDS_PER_PLAIN_STEP
         return is_fresh and self._debt < _MOST_DEBT * floor[1]

@@ -28,7 +28,9 @@ class Speculator:
         config, buckets = blueprint.options.speculation, blueprint.batch.buckets
         self._max_drafts, self._max_tokens = config.num_speculative_tokens, buckets[-1].num_tokens
         self._model = DraftModel(blueprint.draft, runner) if blueprint.draft else None
-        plain, mixed = ([b.num_tokens for b in buckets if b.decode_only is kind] for kind in (True, False))
+        plain, mixed = (
+            sorted({b.num_tokens for b in buckets if b.decode_only is kind}) for kind in (True, False)
+        )
         self._governor = Governor(plain, mixed, has_model=bool(self._model))
         self._is_adaptive = config.adaptive and runner.decides_alone
         self._looked_up: dict[str, list[int]] = {}
@@ -85,9 +87,10 @@ class Speculator:
         if not self._is_adaptive:
             self._want({each.id: each.max_drafts for each in self._candidates(plans, samples)}, samples)
         elif max(plain) < self._max_tokens and governor.may_look(load):  # a full step seldom comes alone
+            look_start = time.monotonic()
             self._want(governor.choose(load, self._candidates(plans, samples)), samples)
             if not self.wanted:
-                governor.add_vain_look(load, time.monotonic() - now)
+                governor.add_vain_look(load, time.monotonic() - look_start)
 
     def _want(self, counts: dict[str, int], samples: Mapping[str, Sample]) -> None:
         self.wanted = self._model.within_budget(counts, samples) if self._model else counts

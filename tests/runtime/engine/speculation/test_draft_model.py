@@ -201,6 +201,17 @@ def test_drafts_stop_when_new_weights_make_them_useless(folder, dense, monkeypat
     assert 0.97 < speed_up() < 1
 
 
+def test_a_step_without_drafts_runs_the_program_of_an_engine_without_any(folder, monkeypatch):
+    llm, buckets = small_llm(folder, **with_drafts()), []
+    launch = llm.engine.runner.launch
+    monkeypatch.setattr(
+        llm.engine.runner, "launch", lambda w, step: buckets.append(step.bucket) or launch(w, step)
+    )
+    generate(llm, [[1, 2, 3] * 4] * 4, greedy(12, allowed_token_ids=[1]))
+    assert buckets[0] == draw_up(EngineOptions(model=folder, **SMALL)).batch.bucket_for(16, False)
+    assert buckets[0].num_rows == 4 and max(bucket.num_rows for bucket in buckets) == 16
+
+
 def test_its_kv_and_weights_come_out_of_the_pool(folder):
     def blueprint(**options):
         return draw_up(EngineOptions(model=folder, **SMALL, **options), memory_bytes=4 * 2**20)

@@ -126,6 +126,18 @@ def test_it_follows_changes_of_acceptance_and_load():
         assert run.speed_up(load, rate, 600) >= least
 
 
+def test_gains_pay_for_looking_in_vain_up_to_one_plain_step():
+    def num_looks(rate):
+        run, load, count = Run(GPU, has_model=False), Load(1, 1), 0
+        run.speed_up(1, rate, 20)
+        while run.governor.may_look(load):
+            run.governor.add_vain_look(load, GPU.seconds(1, True) / 10.5)
+            count += 1
+        return count
+
+    assert num_looks(0.9) == 11 and num_looks(0) <= 2
+
+
 def test_a_slow_spell_during_plain_steps_does_not_make_poor_drafts_look_good():
     run = Run(CPU)
     run.speed_up(1, 0.2, 100)
