@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import statistics
 import tempfile
 import time
 from collections import Counter
@@ -29,6 +30,7 @@ from pagejax.scheduler.simulation.simulator import percentile, simulate
 from pagejax.scheduler.simulation.workload import Arrival, Lengths, synthetic_workload
 
 NUM_LAYERS, NUM_RANKS, PROMISE_MS = 6, 4, 60
+NUM_ROUNDS = 5  # in which the runs that are compared take turns, since a shared machine's speed drifts
 Start = Callable[..., Engine]
 
 
@@ -126,12 +128,15 @@ def fair(start: Start) -> Callable[[], None]:
     engine = start(scheduling_policy="fair", tenant_weights={"a": 3}, max_inter_token_ms=PROMISE_MS)
 
     def measure() -> None:
-        reschedule(engine, max_inter_token_ms=None)
-        idle = replay(engine, light, until="light").ttft("light")
-        print(f"  alone: TTFT {in_ms(idle)}")
-        for name, promised in (("with the promise", PROMISE_MS), ("without", None)):
+        cases = {"alone": (light, None), "with the promise": (light + flood, PROMISE_MS)}
+        cases["without"] = (light + flood, None)
+        ttfts: dict[str, list[Counter[float]]] = {name: [] for name in cases}
+        for _, (name, (arrivals, promised)) in itertools.product(range(NUM_ROUNDS), cases.items()):
             reschedule(engine, max_inter_token_ms=promised)
-            ttft = replay(engine, light + flood, until="light").ttft("light")
+            ttfts[name].append(replay(engine, arrivals, until="light").ttft("light"))
+        idle, *others = (sum(rounds, Counter()) for rounds in ttfts.values())
+        print(f"  alone: TTFT {in_ms(idle)}")
+        for name, ttft in zip(list(cases)[1:], others, strict=True):
             ratio = percentile(ttft, 99) / percentile(idle, 99)
             report(f"beside a flood, {name}: TTFT {in_ms(ttft)}; over the idle p99", ratio, at_most=2)
         share = replay(engine, a + b, until="a").share_of("b", rival="a")
@@ -170,20 +175,29 @@ def simulator(start: Start) -> Callable[[], None]:
         "chat, 3 a second": synthetic_workload(45, 3, input_len=200, output_len=24, seed=2),
     }
     folder = tempfile.TemporaryDirectory()
-    engine = start(trace_file=f"{folder.name}/trace.json")
+    tracing, plain = start(trace_file=f"{folder.name}/trace.json"), start()
 
     def measure() -> None:
-        replay(engine, traced)
+        runs: dict[str, list[Measured]] = {name: [] for name in others}
+        for _ in range(NUM_ROUNDS):
+            replay(tracing, traced)
+            for name, arrivals in others.items():
+                runs[name].append(replay(plain, arrivals))
         fitted = read_engine_trace(f"{folder.name}/trace.json")
         print(f"  {fitted.notes[0]}")
         for name, arrivals in others.items():
             forecast = simulate(arrivals, fitted.config, 1, fitted.cost, overlap_steps=fitted.overlap_steps)
-            run = replay(engine, arrivals)
-            for what, predicted, measured in [
-                ("tokens/s", forecast.output_tokens_per_second, run.tokens_per_second),
-                ("median TTFT", percentile(forecast.ttft(), 50), percentile(run.ttft(), 50)),
+            for what, predicted, rounds in [
+                ("tokens/s", forecast.output_tokens_per_second, [r.tokens_per_second for r in runs[name]]),
+                (
+                    "median TTFT",
+                    percentile(forecast.ttft(), 50),
+                    [percentile(run.ttft(), 50) for run in runs[name]],
+                ),
             ]:
-                label = f"{name}: {what} predicted {predicted:.3g}, measured {measured:.3g}; % off"
+                measured = statistics.median(rounds)
+                label = f"{name}: {what} predicted {predicted:.3g}, measured {measured:.3g}"
+                label += f" ({min(rounds):.3g} to {max(rounds):.3g}); % off"
                 report(label, abs(predicted / measured - 1) * 100, at_most=15)
         folder.cleanup()
 
