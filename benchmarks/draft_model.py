@@ -93,10 +93,10 @@ def main() -> None:
             source = open_model(args.draft, load_format="dummy")
             save_checkpoint(source, load_model(source).params, Path(folder, "random"))
             with engine(model=Path(folder, "random"), quantization=args.quantization) as drafting:
-                compare("A draft with random weights", plain, drafting, greedy, singly, 0.97)
+                compare("A draft with random weights", plain, drafting, greedy, singly * 5, 0.97)
     if "ngram" in args.parts:
         with engine(method="ngram") as drafting:
-            compare("N-grams on new text, temperature 0.8", plain, drafting, sampled, singly, 0.97)
+            compare("N-grams on new text, temperature 0.8", plain, drafting, sampled, singly * 5, 0.97)
 
 
 if __name__ == "__main__":

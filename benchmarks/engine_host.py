@@ -6,10 +6,12 @@ The model has Llama-3-8B's 32 layers, so dispatch handles as many arrays, but is
 times of the engine's thread, which leave out its waits for the device. A sample is the mean over a page's
 steps, in each of which a sixteenth of the requests fills a page, and a figure is the median sample.
 
-The programs take and return as many arrays as the real ones, and compute nothing. With --run_model the real
-ones run, on the host's own cores, and so empty its caches between two steps as no accelerator does.
+The programs take and return as many arrays as the real ones, and compute nothing. --pause_ms waits between
+steps as if for a device, in which time a shared core loses its caches. With --run_model the real programs
+run, on the host's own cores, which empties them for certain.
 """
 
+import argparse
 import collections
 import json
 import pickle
@@ -41,12 +43,13 @@ CONFIG = {
     "vocab_size": 9000,
     "max_position_embeddings": 8192,
 }
-NUM_RUNNING, PAGE_SIZE, NUM_SAMPLES = 256, 16, 3
+NUM_RUNNING, PAGE_SIZE, NUM_SAMPLES = 256, 16, 5
 TARGET_MS = {1: 1.2, 8: 5.0}
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, pause_ms: float) -> None:
+        self._pause_ms = pause_ms
         self._seconds: dict[str, list[float]] = collections.defaultdict(list)
 
     def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,6 +60,10 @@ class Stopwatch:
             return result
 
         return call
+
+    def pause(self) -> None:
+        if self._pause_ms:
+            time.sleep(self._pause_ms / 1e3)
 
     def ms(self, stage: str) -> float:
         return 1e3 * statistics.median(np.reshape(self._seconds[stage], (-1, PAGE_SIZE)).mean(1))
@@ -74,6 +81,7 @@ def run_steps(engine: Engine, watch: Stopwatch) -> None:
         return len(engine._outputs.report())
 
     for _ in range(NUM_SAMPLES * PAGE_SIZE):
+        watch.pause()
         num_outputs = watch.timed("text", text_side)(watch.timed("loop", loop_side)())
         assert num_outputs == engine.num_ranks * NUM_RUNNING, "the engine left its steady state"
 
@@ -103,8 +111,8 @@ def empty_the_programs(engine: Engine) -> None:
     programs._compiled["draw", NUM_RUNNING] = jitted.lower(column, column, column).compile()
 
 
-def print_stages(engine: Engine) -> None:
-    loop, watch = engine._loop, Stopwatch()
+def print_stages(engine: Engine, watch: Stopwatch) -> None:
+    loop = engine._loop
     stages = {
         "schedule": (loop.router, "schedule"),
         "pack": (loop._packer, "pack"),
@@ -116,16 +124,29 @@ def print_stages(engine: Engine) -> None:
         setattr(owner, name, watch.timed(stage, getattr(owner, name)))
     run_steps(engine, watch)
     print("    " + ", ".join(f"{stage} {watch.ms(stage):.2f}" for stage in stages))
-    num_arrays = len(jax.tree.leaves((engine.weights.for_step(), engine.runner._state))) + 1
-    print(f"    the model's program takes {num_arrays} arrays")
 
 
-def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool, run_model: bool) -> None:
+def print_price_of_arrays(engine: Engine, watch: Stopwatch) -> None:
+    """What one array of weights and one of KV would save."""
+    weights, state = engine.weights.for_step(), jax.tree.leaves(engine.runner._state)
+    empty = jax.jit(lambda _, state: state, donate_argnums=1, keep_unused=True)
+    for stage, count in (("all", None), ("two", 1)):
+        own, donated = weights[:count], list(map(jnp.copy, state[:count]))
+        dispatch = watch.timed(stage, empty.lower(own, donated).compile())
+        for _ in range(NUM_SAMPLES * PAGE_SIZE):
+            watch.pause()
+            donated = jax.block_until_ready(dispatch(own, donated))
+    extra = watch.ms("all") - watch.ms("two")
+    print(f"    {len(weights) + len(state)} arrays take {extra:.2f} longer to dispatch than two")
+
+
+def measure(folder: str, num_ranks: int, args: argparse.Namespace) -> None:
+    fuse_weights, run_model = args.fuse_weights, args.run_model
     print(f"{num_ranks} x {NUM_RUNNING} running requests, {fuse_weights=}, {run_model=}, in ms a step")
     options = {"max_num_seqs": NUM_RUNNING, "max_num_batched_tokens": NUM_RUNNING, "num_pages": 4096}
     options |= {"page_size": PAGE_SIZE, "data_parallel_size": num_ranks, "fuse_weights": fuse_weights}
-    with LLM(folder, load_format="dummy", tokenizer=tokenizer, **options) as llm:
-        engine, count, watch = llm.engine, num_ranks * NUM_RUNNING, Stopwatch()
+    with LLM(folder, load_format="dummy", tokenizer=args.model, **options) as llm:
+        engine, count, watch = llm.engine, num_ranks * NUM_RUNNING, Stopwatch(args.pause_ms)
         if not run_model:
             empty_the_programs(engine)
         # Those that wait take over a sixteenth of the slots in each step, so one program runs throughout.
@@ -136,7 +157,8 @@ def measure(folder: str, tokenizer: str, num_ranks: int, fuse_weights: bool, run
             engine.step()
         run_steps(engine, watch)
         report("the step loop", watch.ms("loop"), at_most=TARGET_MS[num_ranks])
-        print_stages(engine)
+        print_stages(engine, Stopwatch(args.pause_ms))
+        print_price_of_arrays(engine, watch)
         print(f"  detokenising and building the outputs: {watch.ms('text'):.2f}")
 
 
@@ -144,12 +166,13 @@ def main() -> None:
     parser = make_parser(__doc__, ["1", "8"], ["1", "8"])
     parser.add_argument("--fuse_weights", action="store_true", help="as the binary does on a GPU")
     parser.add_argument("--run_model", action="store_true")
+    parser.add_argument("--pause_ms", type=float, default=0)
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for num_ranks in args.parts:
-            measure(folder, args.model, int(num_ranks), args.fuse_weights, args.run_model)
+            measure(folder, int(num_ranks), args)
 
 
 if __name__ == "__main__":
