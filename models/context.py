@@ -71,6 +71,14 @@ class Routes:
         return jnp.stack([self.taken.get(layer, none) for layer in range(num_layers)], axis=1)
 
 
+class LastTokens(NamedTuple):
+    """Each sequence's last token of a step, as a batch of its own."""
+
+    take: Callable[[jax.Array], jax.Array]  # [tokens, ...] -> [sequences, ...]
+    put_back: Callable[[jax.Array], jax.Array]  # the reverse, among zeros
+    context: "StepContext"  # in which no layer may write to its cache
+
+
 @dataclasses.dataclass(frozen=True, eq=False)  # hashable, as the function that it stands for is
 class StepContext:
     """The engine's `Attend`, with what else a layer may want to know of the step."""
@@ -79,6 +87,7 @@ class StepContext:
     recur: Callable[..., jax.Array]
     is_live: jax.Array  # bool [tokens]; the rest pads the bucket
     routes: Routes = dataclasses.field(default_factory=Routes)
+    last_tokens: LastTokens | None = None  # if the step reads no other token's hidden state
 
     def __call__(
         self, layer: int, q: jax.Array, k: jax.Array | None, v: jax.Array | None, **options: Any

@@ -1,7 +1,8 @@
 """The one decoder behind every built-in family. Its attribute names are the keys of the params tree."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ from jax.typing import ArrayLike
 
 from pagejax.models.causal_lm import Attend, CausalLM
 from pagejax.models.config import DecoderConfig, ModelShape
+from pagejax.models.context import StepContext
 from pagejax.models.dense.context import run_layer
-from pagejax.models.layer_cache import LayerCache
+from pagejax.models.layer_cache import LayerCache, SharedKV
 from pagejax.models.layers.block import Block
 from pagejax.models.layers.dense import Embedding, Norm, soft_capped
 from pagejax.models.layers.gemma4 import LayerEmbeddings
@@ -54,6 +56,11 @@ class Decoder(CausalLM):
     def layer_caches(self) -> tuple[LayerCache, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
 
+    @property
+    def num_keeping_layers(self) -> int:
+        """Up to the last that keeps anything. No other token depends on what the later ones compute."""
+        return 1 + max(i for i, cache in enumerate(self.layer_caches) if not isinstance(cache, SharedKV))
+
     def with_context(self, length: int) -> Self:
         if (config := for_context(self.config, length)) == self.config:
             return self
@@ -88,10 +95,20 @@ class Decoder(CausalLM):
         )
         ropes = dict.fromkeys(layer.rope for layer in config.layers)
         rotations = {rope: rotation_at(positions, rope, layout.platform) if rope else None for rope in ropes}
-        for index, (layer, options) in enumerate(zip(self.layers, config.layers, strict=True)):
-            with jax.named_scope(f"layer_{index}"):
-                x = run_layer(layer, attend, index, x, rotations[options.rope], own_inputs[index], layout)
-        return self.norm(x)
+        inputs = [(rotations[layer.rope], own) for layer, own in zip(config.layers, own_inputs, strict=True)]
+
+        def run(indices: range, attend: Attend, x: jax.Array, inputs: Sequence[Any]) -> jax.Array:
+            for index, own in zip(indices, inputs, strict=True):
+                with jax.named_scope(f"layer_{index}"):
+                    x = run_layer(self.layers[index], attend, index, x, *own, layout)
+            return x
+
+        if not (isinstance(attend, StepContext) and (last := attend.last_tokens)):
+            return self.norm(run(range(len(inputs)), attend, x, inputs))
+        split = self.num_keeping_layers
+        x = run(range(split), attend, x, inputs[:split])
+        x = run(range(split, len(inputs)), last.context, *jax.tree.map(last.take, (x, inputs[split:])))
+        return last.put_back(self.norm(x))
 
     def scores(self, hidden: jax.Array) -> jax.Array:
         if self.score is None:

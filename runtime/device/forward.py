@@ -1,5 +1,6 @@
 """The jitted step: unpack the batch, run the model over the paged cache, pick the greedy tokens."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from pagejax.models.causal_lm import CausalLM
-from pagejax.models.context import Site, StepContext
+from pagejax.models.context import LastTokens, Site, StepContext
 from pagejax.pallas_kernels import PagedBatch
 from pagejax.pallas_kernels.attention.batch import query_lens
 from pagejax.pallas_kernels.ragged import expand_counts
@@ -72,7 +73,8 @@ def forward(
     )
     site = Site(model.layout.platform, bucket.decode_only, interpret)
     calls = LayerCalls(plan, model.layout, site, list(state.caches), pages, states)
-    context = StepContext(calls.attend, calls.recur, is_live)
+    last = _last_tokens(calls, bucket, mesh) if bucket.last_only else None
+    context = StepContext(calls.attend, calls.recur, is_live, last_tokens=last)
     hidden = model.hidden_states(token_ids, positions, context)
     with jax.named_scope("sample"):
         if model.shape.generates:
@@ -104,6 +106,28 @@ def pooled_at(model: CausalLM, hidden: jax.Array, indices: jax.Array, mesh: Mesh
 def _take(hidden: jax.Array, indices: jax.Array, mesh: Mesh) -> jax.Array:
     rows: jax.Array = per_rank(lambda own, at: own[at], mesh)(hidden, indices)
     return rows
+
+
+def _last_tokens(calls: LayerCalls, bucket: Bucket, mesh: Mesh) -> LastTokens:
+    def narrow(batch: PagedBatch) -> tuple[jax.Array, jax.Array]:
+        starts = jnp.minimum(jnp.arange(bucket.num_seqs + 1, dtype=jnp.int32), batch.num_seqs)
+        return jnp.where(query_lens(batch) > 0, batch.query_starts[1:] - 1, bucket.num_tokens), starts
+
+    def take(x: jax.Array, at: jax.Array) -> jax.Array:
+        return x.at[at].get(mode="fill", fill_value=0)
+
+    def put_back(x: jax.Array, at: jax.Array) -> jax.Array:
+        return jnp.zeros((bucket.num_tokens, *x.shape[1:]), x.dtype).at[at].set(x, mode="drop")
+
+    indices, starts = per_rank(narrow, mesh)(calls.pages[0])
+    pages = [batch._replace(query_starts=starts) for batch in calls.pages]
+    # It shares the list of buffers, and so sees what the earlier layers have written by then.
+    own = dataclasses.replace(calls, site=calls.site._replace(decode_only=True), pages=pages)
+    return LastTokens(
+        lambda x: per_rank(take, mesh)(x, indices),
+        lambda x: per_rank(put_back, mesh)(x, indices),
+        StepContext(own.attend, own.recur, indices < bucket.num_tokens),
+    )
 
 
 def _unpack(

@@ -19,6 +19,7 @@ class Bucket(NamedTuple):
     num_rows: int  # of logits: one for each token that is sampled
     num_table_writes: int
     decode_only: bool
+    last_only: bool = False  # the final layers that keep nothing see only each sequence's last token
 
 
 class StepInputs(NamedTuple):
@@ -39,7 +40,7 @@ class StepInputs(NamedTuple):
 
     @staticmethod
     def sizes(bucket: Bucket) -> tuple[int, ...]:
-        tokens, seqs, rows, writes, _ = bucket
+        tokens, seqs, rows, writes = bucket[:4]
         return 1, seqs + 1, *[seqs] * 5, tokens, writes, writes, rows, rows * NUM_CONTROLS
 
     @classmethod

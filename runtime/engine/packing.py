@@ -44,7 +44,7 @@ class Packer:
     def pack(
         self, plans: Sequence[StepPlan], samples: Mapping[str, Sample], drafts: Drafts
     ) -> tuple[PackedStep, Rows]:
-        bucket = self._bucket(plans)
+        bucket = self._bucket(plans, samples)
         buffer = np.zeros((len(plans), sum(StepInputs.sizes(bucket))), np.int32)
         saves, loads = [plan.page_saves for plan in plans], [plan.page_loads for plan in plans]
         step = PackedStep(bucket, buffer.reshape(-1), Needs(0), None, [], [], [], saves, loads)
@@ -66,14 +66,15 @@ class Packer:
         step.needs = Needs(int(np.bitwise_or.reduce(traits.needs)))
         return step, Rows(row_slots.reshape(-1), traits, scored)
 
-    def _bucket(self, plans: Sequence[StepPlan]) -> Bucket:
-        num_tokens, num_rows, decode_only = 0, 0, True
+    def _bucket(self, plans: Sequence[StepPlan], samples: Mapping[str, Sample]) -> Bucket:
+        num_tokens, num_rows, decode_only, reads_all = 0, 0, True, False
         for plan in plans:
             num_items, chunks = len(plan.scheduled), plan.scheduled.chunks
             num_extra = sum([item.num_tokens - 1 for item in chunks])
             num_tokens, decode_only = max(num_tokens, num_items + num_extra), decode_only and not num_extra
             num_rows = max(num_rows, num_items + sum([item.num_samples - 1 for item in chunks]))
-        return self._blueprint.batch.bucket_for(num_tokens, decode_only, num_rows)
+            reads_all |= any(item.num_samples > 1 or samples[item.request_id].is_scoring for item in chunks)
+        return self._blueprint.batch.bucket_for(num_tokens, decode_only, num_rows, reads_all)
 
     def _admit(self, step: PackedStep, rank: int, slot: int, sample: Sample) -> None:
         vocab_size, at = self._blueprint.vocab_size, rank * self._num_slots + slot
@@ -146,8 +147,8 @@ class Packer:
         offset = len(plan.scheduled.decodes.slots)
         for item in plan.scheduled.chunks:
             sample = samples[item.request_id]
-            if sample.num_scored < len(prompt := sample.prompt_token_ids):
-                temperature = 0
+            if sample.is_scoring:
+                prompt, temperature = sample.prompt_token_ids, 0
                 if self._blueprint.options.logprobs_mode == "processed_logprobs":
                     temperature = int(
                         Controls(*self._controls[rank * self._num_slots + item.slot]).temperature

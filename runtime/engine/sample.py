@@ -37,6 +37,10 @@ class Sample:
         return self.grammar is not None
 
     @property
+    def is_scoring(self) -> bool:
+        return self.num_scored < len(self.prompt_token_ids)
+
+    @property
     def token_ids(self) -> Sequence[int]:
         return self.history()[len(self.prompt_token_ids) :]
 

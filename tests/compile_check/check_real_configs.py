@@ -28,6 +28,12 @@ def test_each_kind_of_layer_of_a_published_model(tmp_path, name):
         assert "paged_prefill" in shapes.lower_step(engine, engine.batch.buckets[-1]).as_text()
 
 
+def test_the_prefill_that_skips_the_layers_with_shared_kv(tmp_path):
+    engine = shapes.blueprint(tmp_path, cut(*REAL_CONFIGS["gemma4_e2b"]), H100, dtype="bfloat16")
+    assert (bucket := engine.batch.bucket_for(2048, decode_only=False)).last_only
+    check_step(engine, bucket, H100)
+
+
 def test_deepseek_v3_in_fp8_fits_eight_h200s(tmp_path):
     layout = {"data_parallel_size": 8, "enable_expert_parallel": True}
     whole = engine = shapes.blueprint(tmp_path, DEEPSEEK_V3, H200, **layout)

@@ -151,7 +151,7 @@ def draw_up(
     slots = options.max_loras, options.max_lora_rank, options.lora_target_modules
     lora_dtype = target.dtype if options.lora_dtype == "auto" else jnp.dtype(options.lora_dtype)
     bank = BankForm(model, step_form, lora_dtype, *slots) if options.enable_lora else None
-    batch = sizing.batch_sizes(options, target, wanted_len)
+    batch = sizing.batch_sizes(options, target, wanted_len, module)
     draft = plan_draft(options, target, source.shape, batch, wanted_len)
 
     limit, in_use = (memory_bytes, 0) if memory_bytes else memory.device_memory(target.mesh)

@@ -60,7 +60,8 @@ def plan_draft(
         cache = CachePlan(module.layer_caches, target, module.layout, batch.page_size, 0, lambda _: 0)
         if cache.pools_of:
             raise ValueError("its recurrent state cannot forget a rejected draft. Choose another.")
-    batch = batch._replace(buckets=tuple(each for each in batch.buckets if each.num_rows == each.num_seqs))
+    lean = (each for each in batch.buckets if each.num_rows == each.num_seqs)
+    batch = batch._replace(buckets=tuple(each._replace(last_only=False) for each in lean), can_skip=False)
     num_bytes = (
         bytes_to_place(model.abstract_params, None, form)
         + memory.activation_bytes(options, source.shape, batch.buckets[-1], target.dtype)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from pagejax.models import ModelShape
+from pagejax.models import CausalLM, ModelShape
+from pagejax.models.decoder import Decoder
 from pagejax.runtime.device.setup.target import Target
 from pagejax.runtime.device.step_buffer import Bucket
 from pagejax.runtime.values.options import EngineOptions
@@ -15,9 +16,13 @@ class BatchSizes(NamedTuple):
     max_num_batched_tokens: int
     page_size: int
     buckets: tuple[Bucket, ...]
+    can_skip: bool  # the model's last layers, for tokens whose hidden state nobody reads
 
-    def bucket_for(self, num_tokens: int, decode_only: bool, num_rows: int = 0) -> Bucket:
-        alike = (b for b in self.buckets if b.decode_only == decode_only)
+    def bucket_for(
+        self, num_tokens: int, decode_only: bool, num_rows: int = 0, reads_all: bool = False
+    ) -> Bucket:
+        """`reads_all` if the step needs the hidden state of more tokens than each sequence's last."""
+        alike = (b for b in self.buckets if b.decode_only == decode_only and not (reads_all and b.last_only))
         return next(b for b in alike if b.num_tokens >= num_tokens and b.num_rows >= num_rows)
 
 
@@ -28,14 +33,16 @@ def wanted_model_len(options: EngineOptions, shape: ModelShape) -> int:
     return length
 
 
-def batch_sizes(options: EngineOptions, target: Target, max_model_len: int) -> BatchSizes:
+def batch_sizes(options: EngineOptions, target: Target, max_model_len: int, module: CausalLM) -> BatchSizes:
     """The default of `max_num_seqs` yields to a given `max_num_batched_tokens`, and the other way round."""
     default_seqs, default_tokens = (64, 512) if target.platform == "cpu" else (256, 2048)
     num_tokens = options.max_num_batched_tokens or max(default_tokens, options.max_num_seqs or 0)
     num_seqs = options.max_num_seqs or min(default_seqs, num_tokens)
     page_size = options.page_size or _default_page_size(target.backend, num_seqs, max_model_len)
-    buckets = _make_buckets(options, target.platform, num_seqs, num_tokens, page_size)
-    return BatchSizes(num_seqs, num_tokens, page_size, buckets)
+    # Adapters and routed experts are laid out by the step's own tokens.
+    can_skip = not (options.enable_lora or options.enable_return_routed_experts) and _ends_in_readers(module)
+    buckets = _make_buckets(options, target.platform, num_seqs, num_tokens, page_size, can_skip)
+    return BatchSizes(num_seqs, num_tokens, page_size, buckets, can_skip)
 
 
 def resized(
@@ -43,10 +50,13 @@ def resized(
 ) -> BatchSizes:
     """Once the cache has had its say: on the slots, and on the entries that a new page takes in a table."""
     sizes = (num_seqs, batch.max_num_batched_tokens, batch.page_size)
-    buckets = _make_buckets(options, target.platform, *sizes)
-    return BatchSizes(
-        *sizes, tuple(b._replace(num_table_writes=num_parts * b.num_table_writes) for b in buckets)
-    )
+    buckets = _make_buckets(options, target.platform, *sizes, batch.can_skip)
+    buckets = tuple(b._replace(num_table_writes=num_parts * b.num_table_writes) for b in buckets)
+    return batch._replace(max_num_seqs=num_seqs, buckets=buckets)
+
+
+def _ends_in_readers(module: CausalLM) -> bool:
+    return isinstance(module, Decoder) and module.num_keeping_layers < len(module.layers)
 
 
 def _default_page_size(backend: str, max_num_seqs: int, max_model_len: int) -> int:
@@ -60,7 +70,12 @@ def _default_page_size(backend: str, max_num_seqs: int, max_model_len: int) -> i
 
 
 def _make_buckets(
-    options: EngineOptions, platform: str, max_num_seqs: int, max_num_tokens: int, page_size: int
+    options: EngineOptions,
+    platform: str,
+    max_num_seqs: int,
+    max_num_tokens: int,
+    page_size: int,
+    can_skip: bool,
 ) -> tuple[Bucket, ...]:
     """The decode-only buckets and then the mixed ones, each from the smallest up."""
     num_drafts = options.num_speculative_tokens
@@ -80,8 +95,11 @@ def _make_buckets(
         num_seqs, num_rows = min(num_tokens, max_num_seqs), min(num_tokens, max_num_seqs * rows_each)
         return Bucket(num_tokens, num_seqs, num_rows, num_tokens // page_size + 2 * num_seqs, decode_only)
 
-    # Drafts need more rows of logits, which a prefill without any should not pay for.
-    mixed = (bucket(size, False, rows_each) for size in mixed_sizes for rows_each in (1, 1 + num_drafts))
+    # A plain prefill should not pay for drafts' rows of logits, nor for every token's hidden state.
+    mixed = []
+    for size in mixed_sizes:
+        lean = bucket(size, False)._replace(last_only=can_skip and size > max_num_seqs)
+        mixed += [lean, bucket(size, False, 1 + num_drafts)]
     return (*(bucket(size, True) for size in decode_sizes), *dict.fromkeys(mixed))
 
 

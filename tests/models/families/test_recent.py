@@ -17,7 +17,7 @@ from tests.models.reference import (
     write_case,
 )
 from tests.models.tiers import slow_except
-from tests.support.engines import generate, greedy, log_softmax, small_llm
+from tests.support.engines import dense_logits, generate, greedy, log_softmax, small_llm, with_drafts
 from tests.support.recent import RECENT
 from tests.support.tiny import tiny_config, tiny_tensors, write_json
 
@@ -65,6 +65,8 @@ def test_the_engine(case, options, case_folder, tmp_path):
     with small_llm(write_case(tmp_path, case, seed=1), **sizes | options) as llm:
         llm.update_params(load_model(case_folder(case)).params)
         outputs = generate(llm, prompts, greedy(4, logprobs=5, prompt_logprobs=0))
+        llm.reset_prefix_cache()
+        outputs += generate(llm, prompts, greedy(4, logprobs=5))  # which may skip layers
     if "quantization" not in options:
         pairs = zip(outputs[0].prompt_logprobs[1:], prompts[0][1:], strict=True)
         scored = [step[token].logprob for step, token in pairs]
@@ -77,6 +79,39 @@ def test_the_engine(case, options, case_folder, tmp_path):
         expected = log_softmax(np.asarray(dense(ids))[0, len(output.prompt_token_ids) - 1 :])
         for step, row in zip(output.outputs[0].logprobs, expected[:4], strict=True):
             np.testing.assert_allclose([x.logprob for x in step.values()], row[list(step)], rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"data_parallel_size": 2, "tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param(with_drafts(), marks=pytest.mark.slow),
+    ],
+    ids=["plain", "sharded", "drafts"],
+)
+def test_layers_that_keep_nothing_see_only_the_last_token_of_a_chunk(case_folder, options):
+    sizes = {"max_model_len": CONTEXT, "max_num_seqs": 2, "num_pages": 32, "skip_tokenizer_init": True}
+    dense, prompts = load_model(case_folder("gemma4_text")), [TOKEN_IDS.tolist(), [5, 6, 7] * 3, [9]]
+    with small_llm(case_folder("gemma4_text"), **sizes | options) as llm:
+        outputs = generate(llm, prompts, greedy(4, logit_bias={5: 3.0}, logprobs=1))
+        embedding = llm.embed({"prompt_token_ids": TOKEN_IDS[::-1].tolist()}, use_tqdm=False)[
+            0
+        ].outputs.embedding
+        programs = llm.engine.runner.programs
+        lean = next(size for name, size in programs._compiled if name == "forward" and size.last_only)
+        flops = [
+            programs.lower(("forward", lean._replace(last_only=x))).cost_analysis()["flops"]
+            for x in (True, False)
+        ]
+    assert flops[0] < 0.9 * flops[1]
+    for output in outputs:
+        ids, new = output.prompt_token_ids, output.outputs[0].token_ids
+        expected = log_softmax(dense_logits(dense, ids + new))[len(ids) - 1 : -1][range(4), new]
+        found = [step[token].logprob for step, token in zip(output.outputs[0].logprobs, new, strict=True)]
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+    hidden = np.asarray(dense.final_hidden_states(TOKEN_IDS[None, ::-1]))[0, -1]
+    np.testing.assert_allclose(embedding, hidden / np.linalg.norm(hidden), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", slow_except(["smollm3"], RECENT_CASES))

@@ -24,8 +24,8 @@ ENGINE_CHOICES = {
     "fuse_weights": [False, True],
     "quantization": ["fp8", "int8", "int4", None],
 }
-# By seed: a window, and a recurrent state. The other seeds get Llama.
-FAMILIES = {2: "gpt_oss", 3: "qwen3_5_text"}
+# By seed: a window, a recurrent state, and shared KV. The other seeds get Llama.
+FAMILIES = {2: "gpt_oss", 3: "qwen3_5_text", 6: "gemma4_text"}
 # By seed: what drafts, and whether their number follows the clock. A recurrent state refuses drafts.
 DRAFTS = {
     0: ("ngram", False),
@@ -33,6 +33,7 @@ DRAFTS = {
     2: ("model", False),
     4: ("model", True),
     5: ("ngram", True),
+    6: ("ngram", False),
 }
 # By seed: the slots that two adapters share.
 MAX_LORAS = {0: 1, 1: 2, 2: 1, 3: 2, 4: 1}
@@ -77,7 +78,7 @@ def content(output):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 7))])
 def test_no_combination_changes_an_answer(folder, llm, dense, seed, tmp_path, request):
     rng = random.Random(seed)
     options = {name: rng.choice(values) if seed else values[-1] for name, values in ENGINE_CHOICES.items()}
