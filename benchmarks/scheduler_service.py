@@ -44,11 +44,12 @@ def fair() -> None:
     settings: dict[str, dict[str, Any]] = {
         "priority": {},
         "fair": {"policy": "fair"},
+        "fair, as a newcomer": {"policy": "fair"},
         "fair, no cap on backlogs": {"policy": "fair", "max_background_prefill_tokens": 2048},
         "fair, 64 slots": {"policy": "fair", "max_num_seqs": 64},
     }
     lights = {
-        name: of_tenant("light", synthetic_workload(200, 5, seed=1, **lengths), delay=3)
+        name: of_tenant("light", synthetic_workload(200, 5, seed=1, **lengths))
         for name, lengths in {"about 512": {}, "128": {"input_len": 128, "length_spread": 0}}.items()
     }
     for count, input_len, output_len in ((2000, 512, 128), (400, 4096, 128), (2000, 128, 512)):
@@ -57,7 +58,10 @@ def fair() -> None:
             print(f"5 prompts of {prompts} a second, beside {count} of {input_len} in and {output_len} out")
             idle = percentile(run(light).ttft(), 99)
             for name, options in settings.items():
-                result = run(light + of_tenant("flood", flood), **options)
+                # The flood begins 3 s after the light tenant does, or 3 s before.
+                lead = -3 if "newcomer" in name else 3
+                both = of_tenant("light", light, max(-lead, 0)) + of_tenant("flood", flood, max(lead, 0))
+                result = run(both, **options)
                 ttft = result.tenant_ttft("light")
                 print(
                     f"  {name}: TTFT {in_ms(ttft)}, {percentile(ttft, 99) / idle:.2f} times the idle p99 "

@@ -14,7 +14,8 @@ class TokenBudget:
     ) -> None:
         """`decoding_tier` is the most urgent tier that decodes on any rank, or None."""
         self.num_spare = num_spare  # negative once prefills want more
-        self._decoding_tier, self._caps_backlog = decoding_tier, caps_backlog
+        self._urgent_tier = decoding_tier  # all that is less urgent is background work
+        self._caps_backlog = caps_backlog
         self._num_background = config.max_background_prefill_tokens or max(
             32, config.max_num_batched_tokens // 8
         )
@@ -27,11 +28,14 @@ class TokenBudget:
         if self._is_background(job):
             num_wanted = max(1, min(num_wanted, self._num_background))
             self._num_background -= num_wanted
+            if not self._is_less_urgent(job):  # a backlog, whose cap must not favour less urgent work
+                self._urgent_tier = job.tier
         num_extra = max(0, min(num_wanted - 1, self.num_spare))
         self.num_spare -= num_wanted - 1
         return 1 + num_extra
 
     def _is_background(self, job: Job) -> bool:
-        if job.is_backlog and self._caps_backlog:
-            return True
-        return self._decoding_tier is not None and self._decoding_tier < job.tier
+        return (job.is_backlog and self._caps_backlog) or self._is_less_urgent(job)
+
+    def _is_less_urgent(self, job: Job) -> bool:
+        return self._urgent_tier is not None and self._urgent_tier < job.tier

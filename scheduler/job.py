@@ -44,7 +44,7 @@ class Job:
     request_id: str
     order: Order
     tier: Any
-    is_backlog: bool = False  # it arrived behind a queue of its own tenant's (S9)
+    is_backlog: bool = False  # it has waited in a long queue of its tenant's (S9)
     pin: int | None  # a strict `dp_rank`
     wish: int | None  # a relaxed one
     stop_token_ids: frozenset[int]

@@ -4,7 +4,7 @@ Each priority has a virtual clock of its own, so a tenant's background work neve
 """
 
 import dataclasses
-from collections import deque
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from pagejax.scheduler.config import SchedulerConfig
@@ -14,7 +14,7 @@ from pagejax.scheduler.request import Request
 _LONGEST_GUESS = 1024  # output tokens; `max_tokens` is often just what the context leaves
 _MEMORY = 0.9  # what is left of a tenant's record after one more request has ended
 _LEAST_USE = 1 / 8  # so that a run of cheap requests cannot buy a flood of dear ones its place
-_SHORT_QUEUE = 4  # requests for each rank; those that a tenant sends behind as many are its backlog
+_LONG_QUEUE = 64  # for each rank; chance must not reach it, since a cap would then make the queue grow
 _WATCHFUL_STEPS = 4096  # about a minute on a GPU
 
 
@@ -25,7 +25,8 @@ class _Account:
     weight: float
     finish: float = 0.0  # the virtual time up to which it has been charged
     starts: dict[Job, float] = dataclasses.field(default_factory=dict)  # of its open requests, by arrival
-    num_queued: int = 0  # of those, the ones never admitted
+    num_queued: int = 0  # of those, the ones never admitted,
+    num_backlog: int = 0  # and the ones that have been in a long queue
     num_used: float = 0.0  # by its latest requests,
     num_guessed: float = 0.0  # and what their lengths had suggested
 
@@ -72,13 +73,17 @@ class Shares:
         self._weights = dict(config.tenant_weights or {})
         self._clocks: dict[int, _Clock] = {}
         self._bills: dict[Job, _Bill] = {}
-        self._short_queue = _SHORT_QUEUE * num_ranks
-        self._num_steps = 0  # since the latest arrival that was no backlog
+        self._long_queue = min(_LONG_QUEUE, config.max_num_seqs) * num_ranks
+        self._step = 0
+        # The priorities and tenants with no backlog, by the step of their latest arrival, oldest first.
+        self._light: OrderedDict[tuple[int, str | None], int] = OrderedDict()
 
     def begin_step(self) -> bool:
-        """Whether backlogs are background work in it, which keeps steps short for whoever comes next."""
-        self._num_steps += 1
-        return self._num_steps <= _WATCHFUL_STEPS
+        """Whether backlogs are background work in it, which keeps steps short for a light tenant."""
+        self._step += 1
+        while self._light and next(iter(self._light.values())) + _WATCHFUL_STEPS < self._step:
+            self._light.popitem(last=False)
+        return bool(self._light)
 
     def open(self, job: Job, request: Request) -> None:
         """Gives `job` its place in the order, and charges its tenant what it will probably use."""
@@ -93,11 +98,21 @@ class Shares:
         # A refund must not let a request pass an earlier one of its own tenant.
         account.starts[job] = start = max(due, next(reversed(account.starts.values()), due))
         job.order = (job.tier, start), job.order[1]
-        job.is_backlog = account.num_queued >= self._short_queue
-        if not job.is_backlog:
-            self._num_steps = 0
-        account.num_queued += 1
         clock.num_open += 1
+        account.num_queued += 1
+        if account.num_queued > self._long_queue:
+            self._mark_backlog(account)
+        self._light.pop((job.tier, tenant), None)
+        if not account.num_backlog:
+            self._light[job.tier, tenant] = self._step
+
+    def _mark_backlog(self, account: _Account) -> None:
+        for job in reversed(account.starts):
+            if job.is_backlog:  # and so were all that waited before it
+                break
+            if job.rank is None:
+                job.is_backlog = True
+                account.num_backlog += 1
 
     def start(self, job: Job) -> str | None:
         """Moves the clock on at a request's first admission, and says what put it at its place."""
@@ -115,11 +130,11 @@ class Shares:
         while len(clock.recent) > clock.num_started // 2 + 1:
             clock.recent.popleft()
         tenant = "the unnamed tenant" if bill.tenant is None else f"tenant {bill.tenant}"
-        is_capped = job.is_backlog and self._num_steps <= _WATCHFUL_STEPS
+        is_capped = job.is_backlog and bool(self._light)
         return (
             f"{tenant}, of weight {account.weight:g}, was due at virtual time {start:.0f} "
             f"and paid for {bill.num_charged:.0f} tokens in advance"
-            + "; it came behind its tenant's queue, so its prefill is background work"
+            + "; it is from a long queue, so it prefills as background work"
             * is_capped
         )
 
@@ -142,6 +157,7 @@ class Shares:
             clock.num_started -= 1
         account.finish += (num_used - bill.num_charged) / account.weight
         del account.starts[job]
+        account.num_backlog -= job.is_backlog
         clock.num_open -= 1
         if not clock.num_open:
             del self._clocks[job.tier]

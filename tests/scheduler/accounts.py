@@ -2,18 +2,18 @@
 
 import collections
 
-SHORT_QUEUE, WATCHFUL_STEPS = 4, 4096
+LONG_QUEUE, WATCHFUL_STEPS = 64, 4096
 
 
 class Accounts:
     def __init__(self, config, num_ranks):
-        self.num_ranks = num_ranks
+        self.long_queue = min(LONG_QUEUE, config.max_num_seqs) * num_ranks
         self.weights = config.tenant_weights or {}
         self.histories = collections.defaultdict(list)  # by priority, since nothing of it was open
         self.cached = {}  # at each entry's first admission
         self.passers = set()  # they entered ahead of the latest start, which was another tenant's
         self.backlog = set()
-        self.last_light_step = 0  # the first that was planned after an arrival that was no backlog
+        self.light_until = {}  # by priority and tenant, a step
 
     def key(self, request):
         """The key of a request that arrives now, and what its tenant pays in advance."""
@@ -37,15 +37,16 @@ class Accounts:
 
     def arrived(self, entry, charge, step):
         history = self.histories[entry.tier]
-        own = {other for _, other, *_ in history if other.request.tenant == entry.request.tenant}
-        if sum(not other.ended and other not in self.cached for other in own) >= SHORT_QUEUE * self.num_ranks:
-            self.backlog.add(entry)
-        else:
-            self.last_light_step = step
         history.append(("arrived", entry, now_in(history), charge))
+        own = {e for _, e, *_ in history if e.request.tenant == entry.request.tenant and not e.ended}
+        if len(queued := own - self.cached.keys()) > self.long_queue:
+            self.backlog |= queued
+        self.light_until[entry.tier, entry.request.tenant] = (
+            0 if own & self.backlog else step + WATCHFUL_STEPS
+        )
 
     def is_background(self, entry, step):
-        return entry in self.backlog and step < self.last_light_step + WATCHFUL_STEPS
+        return entry in self.backlog and step < max(self.light_until.values())
 
     def started(self, entry, num_cached):
         self.cached[entry] = num_cached

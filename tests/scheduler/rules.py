@@ -184,7 +184,7 @@ class Step:
         still_decoding = [entry for entry in self.decoders if entry in self.rank_of]
         num_background = 0
         for index, row in enumerate(prefills):
-            if self._is_backlog(row.entry) or any(other.tier < row.entry.tier for other in still_decoding):
+            if self._yields(row.entry, rows) or any(other.tier < row.entry.tier for other in still_decoding):
                 assert row.num_tokens <= max(1, self.cap - num_background), (
                     "S4: background prefill over its cap"
                 )
@@ -193,8 +193,7 @@ class Step:
             assert not any(row.start < pause < end for pause in row.pauses), "S7: it missed a pause"
             if not row.is_content and not self._is_capped(row.entry, prefills[: index + 1]):
                 is_last = all(later.num_tokens == 1 for later in prefills[index + 1 :])
-                num_cut = 1 + any(not r.is_content and self._is_backlog(r.entry) for r in prefills[:index])
-                assert is_last and num_spare <= num_cut * self.slack, "S4: tokens go to prefills in order"
+                assert is_last and num_spare <= self.slack_in(rows), "S4: tokens go to prefills in order"
 
     def check_admissions(self, rank):
         rows = self.rows[rank]
@@ -297,16 +296,27 @@ class Step:
             num_parts += len(needed - victim.held.keys())
         return num_parts <= config.num_parts and len(rows) + len(victims) <= config.max_num_seqs
 
-    def is_background(self, entry):
-        return self._is_backlog(entry) or any(other.tier < entry.tier for other in self.decoders)
+    def slack_in(self, rows):
+        """A backlog's chunk may stop short at its cap, ahead of the one that the budget cuts."""
+        return self.slack * (1 + any(not row.is_content and self._is_backlog(row.entry) for row in rows))
+
+    def is_background(self, entry, rows):
+        return self._yields(entry, rows) or any(other.tier < entry.tier for other in self.decoders)
+
+    def _yields(self, entry, rows):
+        """S9: it is backlog, or less urgent than a backlog that prefills in these rows."""
+        ahead = [r.entry for r in rows if r.entry not in self.decoders and r.entry.tier < entry.tier]
+        return any(map(self._is_backlog, [entry, *ahead]))
 
     def _is_backlog(self, entry):
         return self.world.accounts and self.world.accounts.is_background(entry, self.world.num_planned)
 
     def _is_capped(self, entry, rows):
         """Whether `entry` is background work, and the background prefills in `rows` use up the cap."""
-        used = [r.num_tokens for r in rows if r.entry not in self.decoders and self.is_background(r.entry)]
-        return self.is_background(entry) and sum(used) + self.slack >= self.cap
+        used = [
+            r.num_tokens for r in rows if r.entry not in self.decoders and self.is_background(r.entry, rows)
+        ]
+        return self.is_background(entry, rows) and sum(used) + self.slack >= self.cap
 
     def surely_enters(self, entry, rank, tail):
         """Whether there is room and budget for `entry`, even with no cache hit, once `tail` is evicted."""

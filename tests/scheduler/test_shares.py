@@ -58,32 +58,52 @@ def test_the_step_of_one_that_passed_ends_with_it():
     assert [item.num_tokens for item in world.step()[0].scheduled] == [1, 1, 30]
 
 
-def test_a_backlog_is_background_work_and_a_newcomer_is_not():
-    world = World(policy="fair", max_background_prefill_tokens=6, enable_prefix_caching=False)
-    for index in range(6):
-        world.add(f"a{index}", [1] * 20, 1, tenant="a")
-    (plan,) = world.step()
-    assert [item.num_tokens for item in plan.scheduled] == [20, 20, 20, 20, 6]
-    assert [e.request_id for e in plan.events if "background work" in e.reason] == ["a4"]
-    world.add("b", [2] * 20, 1, tenant="b")
-    assert {item.request_id: item.num_tokens for item in world.step()[0].scheduled} == {"b": 20, "a4": 1}
+def with_a_backlog(**standing):
+    world = World(policy="fair", max_num_seqs=4, max_background_prefill_tokens=6)
+    for index in range(5):
+        world.add(f"a{index}", [index] * 20, 1, tenant="a", **standing)
+    return world
+
+
+def sizes(plans):
+    return {item.request_id: item.num_tokens for item in plans[0].scheduled}
+
+
+def test_a_backlog_is_background_work_only_beside_a_light_tenant():
+    assert sizes(with_a_backlog().step()) == dict.fromkeys(["a0", "a1", "a2", "a3"], 20)
+    world = with_a_backlog()
+    world.add("b", [9] * 20, 1, tenant="b")
+    plans = world.step()
+    assert sizes(plans) == {"a0": 6, "b": 20}
+    assert [event.request_id for event in plans[0].events if "background work" in event.reason] == ["a0"]
     world.drain()
 
 
-def test_a_backlog_that_nobody_joins_gets_whole_steps_until_someone_does():
+def test_what_a_capped_backlog_leaves_does_not_go_to_less_urgent_work():
+    world = with_a_backlog(priority=-1)
+    world.add("b", [9] * 20, 1, tenant="b")
+    assert sizes(world.step()) == {"a0": 6}
+
+
+def test_the_cap_lapses_when_the_light_tenant_has_gone():
     router = Router(SchedulerConfig(num_pages=256, policy="fair", max_background_prefill_tokens=2))
+    router.add(Request("b", [101], 0, tenant="b"))
     for index in range(100):
         router.add(Request(f"a{index}", [index] * 200, 0, tenant="a"))
+    found = []
+    for _ in range(WATCHFUL_STEPS + 1):
+        router.commit(plans := router.schedule(), {})
+        found.append(sum(sizes(plans).values()))
+    assert set(found[1:-1]) == {2} and found[-1] == 2048
 
-    def step():
-        plans = router.schedule()
-        router.commit(plans, {})
-        return sum(item.num_tokens for item in plans[0].scheduled)
 
-    sizes = [step() for _ in range(WATCHFUL_STEPS + 1)]
-    assert set(sizes[1:-1]) == {2} and sizes[-1] == 2048
-    router.add(Request("b", [101], 0, tenant="b"))
-    assert (step(), step()) == (2, 2)
+@pytest.mark.parametrize("tenants", ["a", "abc", "aaaaaaaaab"])
+def test_a_load_that_the_server_can_bear_is_not_capped(tenants):
+    """Nine tenths of its capacity, which is more than it has under the cap."""
+    arrivals = synthetic_workload(400, 38)
+    arrivals = [dataclasses.replace(a, tenant=tenants[i % len(tenants)]) for i, a in enumerate(arrivals)]
+    config = SchedulerConfig(num_pages=16384, policy="fair", enable_prefix_caching=False)
+    assert percentile(simulate(arrivals, config).ttft(), 99) < 1
 
 
 def test_shares_follow_the_tokens_that_are_really_used():
@@ -110,7 +130,7 @@ def test_shares_follow_the_tokens_that_are_really_used():
 @pytest.mark.parametrize(("num_slots", "flood_len", "light_len"), [(4, 64, 64), (256, 512, 512)])
 def test_a_light_tenant_hardly_notices_a_flood(num_slots, flood_len, light_len):
     flood = [Arrival(0, flood_len, 16, tenant="flood")] * 400
-    light = [Arrival(0.1 * (index + 1), light_len, 4, tenant="light") for index in range(8)]
+    light = [Arrival(0.1 * index, light_len, 4, tenant="light") for index in range(8)]
 
     def worst(arrivals, policy):
         run = simulate(arrivals, SchedulerConfig(num_pages=16384, max_num_seqs=num_slots, policy=policy))
@@ -122,8 +142,10 @@ def test_a_light_tenant_hardly_notices_a_flood(num_slots, flood_len, light_len):
 
 def test_one_tenant_is_served_in_the_order_of_arrival():
     arrivals = [dataclasses.replace(a, tenant="a") for a in synthetic_workload(40, math.inf, output_len=16)]
-    sizes = {"num_pages": 256, "max_background_prefill_tokens": 2048}
-    fair, plain = (simulate(arrivals, SchedulerConfig(**sizes, policy=each)) for each in ("fair", "priority"))
+    fair, plain = (
+        simulate(arrivals, SchedulerConfig(num_pages=256, max_num_seqs=8, policy=policy))
+        for policy in ("fair", "priority")
+    )
     assert fair.outcomes == plain.outcomes
 
 

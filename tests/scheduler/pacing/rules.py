@@ -63,8 +63,8 @@ def check_limits(step, plans):
         assert not has_event(plans, "limited"), "S10: a limit with nobody to protect"
         return
     for rows, plan in zip(step.rows, plans, strict=True):
-        if sum(row.num_tokens for row in rows) + step.slack < config.max_num_batched_tokens:
-            is_cut = any(not r.is_content and not step.is_background(r.entry) for r in rows)
+        if sum(row.num_tokens for row in rows) + step.slack_in(rows) < config.max_num_batched_tokens:
+            is_cut = any(not r.is_content and not step.is_background(r.entry, rows) for r in rows)
             assert not is_cut or has_event([plan], "limited"), "S10: a chunk was cut short without a reason"
     if not (config.max_inter_token_ms and any(entry in step.rank_of for entry in step.decoders)):
         return

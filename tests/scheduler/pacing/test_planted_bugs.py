@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from pagejax.scheduler import shares
+from pagejax.scheduler.budget import TokenBudget
 from pagejax.scheduler.pacing import alignment, pace, promise
 from pagejax.scheduler.pacing.alignment import Alignment
 from pagejax.scheduler.pacing.cost import StepCost
@@ -46,8 +47,19 @@ def backlog_at_full_speed(patch):
     patch.setattr(Shares, "begin_step", lambda _: False)
 
 
-def everyone_is_backlog(patch):
-    patch.setattr(shares, "_SHORT_QUEUE", 0)
+def capped_for_nobody(patch):
+    patch.setattr(Shares, "begin_step", lambda _: True)
+
+
+def backlog_yields_to_less_urgent_work(patch):
+    take = TokenBudget.take
+
+    def forgetful(self, job, num_wanted):
+        tier, size = self._urgent_tier, take(self, job, num_wanted)
+        self._urgent_tier = tier
+        return size
+
+    patch.setattr(TokenBudget, "take", forgetful)
 
 
 def blind_to_depth(patch):
@@ -99,7 +111,8 @@ def never_holds(patch):
         ("fair", idle_tenants_save_up, OUT_OF_ORDER),
         ("fair", passer_shares_its_step, "S9: a later prefill"),
         ("fair", backlog_at_full_speed, "S4: background prefill over its cap"),
-        ("fair", everyone_is_backlog, "S4: tokens go to prefills in order|S3"),
+        ("fair", capped_for_nobody, "S4: tokens go to prefills in order|S3"),
+        ("fair", backlog_yields_to_less_urgent_work, "S4: background prefill over its cap|S5: no tokens"),
         ("promise", blind_to_depth, "S10: the step takes too long"),
         ("promise", blind_to_padding, "S10: the step takes too long|S4: tokens go to prefills in order|S3"),
         ("promise", only_the_first_rank_counts, "S10: the step takes too long"),
