@@ -103,6 +103,7 @@ class Governor:
         """The sizes are the tokens of the engine's buckets."""
         self._decode_sizes, self._mixed_sizes, self._has_model = decode_sizes, mixed_sizes, has_model
         self._plain, self._mixed, self._passes = Times(), Times(), Times()
+        self._rounds = Times()  # of the mixed steps, those with drafts, which may run another program
         self._acceptance = Acceptance(memory=0.985)
         self._num_steps = self._num_rounds = 0
         self._plain_at: dict[int, int] = {}  # by size, the number of rounds when it was last timed
@@ -111,11 +112,13 @@ class Governor:
         self._savings = 0.0  # what all speculation has gained; it pays for catching up
         self._look_credit = 0.0  # the time that looks may yet waste, at most a plain step's
 
-    def add_step(self, num_tokens: int, decode_only: bool, seconds: float) -> None:
+    def add_step(self, num_tokens: int, decode_only: bool, seconds: float, has_drafts: bool = False) -> None:
         """A step of the model, without any draft model's time. `num_tokens` is the fullest rank's."""
         times, size = self._plain if decode_only else self._mixed, self._size(num_tokens, decode_only)
         is_first = size not in times.typical
         times.add(size, seconds)
+        if has_drafts:
+            self._rounds.add(size, seconds)
         if decode_only and not is_first:  # which may have met a stall, and would make any round look good
             self._plain_at[size] = self._num_rounds
         typical = times.typical[size]  # so that a pause of the caller's earns nothing
@@ -124,6 +127,7 @@ class Governor:
         self._num_steps += 1
         if not self._num_steps % _STEPS_REMEMBERED:
             self._mixed.forget_stale()
+            self._rounds.forget_stale()
 
     def add_pass(self, num_tokens: int, seconds: float) -> None:
         """One run of the draft model."""
@@ -150,13 +154,13 @@ class Governor:
         """
         if (floor := self._floor(load)) is None:
             return
-        without, with_drafts = (self._mixed.at(self._size(count, False), floor) for count in num_tokens)
-        without = without if num_tokens[0] > load.most_decodes else floor[1]
+        plain_size, size = (self._size(count, False) for count in num_tokens)
+        without = self._mixed.at(plain_size, floor) if num_tokens[0] > load.most_decodes else floor[1]
         drafting = list(map(self._pass_seconds, passes))
         catching_up = max(drafting[0] - self._pass_seconds(num_drafting), 0.0) if drafting else 0.0
-        added = max(with_drafts - without, 0.0) + sum(drafting) - catching_up
+        added = max(self._verifying_seconds(size, floor) - without, 0.0) + sum(drafting) - catching_up
         gain = num_accepted * floor[1] / load.num_decodes - added
-        if self._mixed.typical.get(self._size(num_tokens[1], False), floor[1]) < _IMPLAUSIBLE * floor[1]:
+        if self._mixed.typical.get(size, floor[1]) < _IMPLAUSIBLE * floor[1]:
             self._plain_at[floor[0]], gain = -_ROUNDS_PER_PLAIN_STEP, min(gain, 0.0)
         self._book(gain if self._num_rounds >= _FIRST_TRIALS else max(gain, 0.0), catching_up)
         self._look_credit += max(gain, 0.0)
@@ -220,7 +224,7 @@ class Governor:
 
         best_rate, best = load.num_decodes / floor[1], (0, 0)
         for size in self._mixed_sizes[bisect.bisect(self._mixed_sizes, load.most_decodes) :]:
-            verifying, num_spare = self._mixed.at(size, floor), size - load.most_decodes
+            verifying, num_spare = self._verifying_seconds(size, floor), size - load.most_decodes
             for depth in range(1, max_depth + 1):
                 if count := min(num_spare // depth, most):
                     seconds = verifying + depth * self._pass_seconds(count)
@@ -252,6 +256,9 @@ class Governor:
             return {}
         each = min(hopeful, key=lambda each: (max(each.lag, _FREE_LAG), each.acceptance.tries))
         return {each.id: min(_TRIAL_DEPTH, each.max_drafts)}
+
+    def _verifying_seconds(self, size: int, floor: tuple[int, float]) -> float:
+        return (self._rounds if size in self._rounds.typical else self._mixed).at(size, floor)
 
     def _catch_up_seconds(self, each: Candidate) -> float:
         return self._passes.at(each.lag) if each.lag > _FREE_LAG else 0.0

@@ -75,7 +75,7 @@ class Speculator:
             admits = any(item.admitted for plan in plans for item in plan.scheduled.chunks)
             start = max(self._last_end, start_time) if admits else self._last_end
             seconds = now - start - sum(each.seconds for each in round_.passes)
-            governor.add_step(max(total), decode_only, seconds)
+            governor.add_step(max(total), decode_only, seconds, any(drafting))
             for each in dict.fromkeys(round_.passes):
                 governor.add_pass(*each)
         passes = [each.num_tokens for each in round_.passes]

@@ -33,7 +33,7 @@ DRAFTS = {
     2: ("model", False),
     4: ("model", True),
     5: ("ngram", True),
-    6: ("ngram", False),
+    6: ("model", False),
 }
 # By seed: the slots that two adapters share.
 MAX_LORAS = {0: 1, 1: 2, 2: 1, 3: 2, 4: 1}

@@ -92,7 +92,7 @@ class Run:
             each.lag = self.has_model * (1 if name in wanted else each.lag + 1)
             each.num_left, num_accepted = each.num_left - 1 - own, num_accepted + own
         size = load.num_decodes + sum(wanted.values())
-        governor.add_step(size, not wanted, self.noisy(hardware.seconds(size, not wanted)))
+        governor.add_step(size, not wanted, self.noisy(hardware.seconds(size, not wanted)), bool(wanted))
         if wanted:
             governor.add_round(load, (load.num_decodes, size), passes, len(wanted), num_accepted)
         seconds = hardware.seconds(size, not wanted) + sum(map(hardware.draft_seconds, passes))
@@ -136,6 +136,17 @@ def test_gains_pay_for_looking_in_vain_up_to_one_plain_step():
         return count
 
     assert num_looks(0.9) == 11 and num_looks(0) <= 2
+
+
+def test_quick_prefills_do_not_make_drafts_of_their_size_look_cheap():
+    run = Run(CPU, has_model=False)
+    run.speed_up(32, 0.3, 300)
+    speed_ups = []
+    for _ in range(100):
+        for size in (64, 128, 256):
+            run.governor.add_step(size, False, CPU.seconds(32, True))
+        speed_ups.append(run.speed_up(32, 0.3, 3))
+    assert sum(speed_ups) / len(speed_ups) >= 0.97
 
 
 def test_a_slow_spell_during_plain_steps_does_not_make_poor_drafts_look_good():
