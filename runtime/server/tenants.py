@@ -29,6 +29,8 @@ def check_weighted(tenants: Collection[str], keys: Sequence[str]) -> None:
             "key in --api_key, as key-1, key-2 and so on, and never by the key itself. "
             f"The server has {len(keys)} key(s)."
         )
+    if tenants and len(set(keys)) < len(keys):
+        raise ValueError("--api_key has one key twice, so --tenant_weights cannot tell whose it is.")
 
 
 def _names(keys: Sequence[str]) -> list[str]:

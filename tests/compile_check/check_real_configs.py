@@ -30,7 +30,8 @@ def test_each_kind_of_layer_of_a_published_model(tmp_path, name):
 
 def test_the_prefill_that_skips_the_layers_with_shared_kv(tmp_path):
     engine = shapes.blueprint(tmp_path, cut(*REAL_CONFIGS["gemma4_e2b"]), H100, dtype="bfloat16")
-    assert (bucket := engine.batch.bucket_for(2048, decode_only=False)).last_only
+    bucket = engine.batch.bucket_for(2048, decode_only=False)
+    assert bucket.last_only
     check_step(engine, bucket, H100)
 
 

@@ -42,7 +42,7 @@ service.advance()
 
 
 def test_a_request_larger_than_the_links_buffer_arrives(server):
-    connection = server.send(COMPLETIONS, {"prompt": [[7] * 8000] * 100}, AUTH)
+    connection = server.send(COMPLETIONS, ENDLESS | {"prompt": [[7] * 8000] * 100, "max_tokens": 20000}, AUTH)
     wait_for(lambda: server.metrics()("num_requests_waiting") > 90)
     connection.close()
     server.wait_for_load()

@@ -30,6 +30,11 @@ def test_a_weight_for_an_unknown_tenant_is_refused_without_its_name(name):
     assert name not in str(error.value)
 
 
+def test_weights_for_a_key_that_is_given_twice_are_refused():
+    with pytest.raises(ValueError, match="one key twice"):
+        check_weighted(["key-2"], [KEYS[0]] * 2)
+
+
 @pytest.mark.slow
 def test_a_light_key_passes_a_flood(start_server, tmp_path):
     flags = (

@@ -22,7 +22,7 @@ def test_a_disconnect_frees_running_and_waiting_requests(server, stream):
     for connection in connections:
         connection.close()
     wait_for(lambda: server.metrics()("request_success_total", finished_reason="abort") == before + 6)
-    assert server.metrics()("kv_cache_pages", state="held") == 0
+    wait_for(lambda: server.metrics()("kv_cache_pages", state="held") == 0)
 
 
 def test_a_disconnect_before_the_prompt_is_scored_is_no_server_error(server):
@@ -99,11 +99,15 @@ def test_the_server_leaves_importing_jax_to_the_engine():
 @pytest.mark.slow
 def test_sigterm_drains_and_exits_0(start_server):
     with start_server() as own:
-        connection = own.send(COMPLETIONS, ENDLESS | {"max_tokens": 1000})
-        own.wait_for_load(running=1)
+        blocker = own.send(COMPLETIONS, ENDLESS | {"n": NUM_SLOTS})
+        own.wait_for_load(running=NUM_SLOTS)
+        connection = own.send(COMPLETIONS, ENDLESS | {"max_tokens": 100})
+        own.wait_for_load(running=NUM_SLOTS, waiting=1)
         own.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "Finishing the open requests" in own.log)
         assert not has_answered(connection)
-        assert read(connection).json["usage"]["completion_tokens"] == 1000
+        blocker.close()
+        assert read(connection).json["usage"]["completion_tokens"] == 100
         assert own.process.wait(60) == 0
         assert "Traceback" not in own.log
 
