@@ -6,13 +6,13 @@ Three accounts bound the loss where the expectation is wrong, and each is refill
 """
 
 import bisect
-import collections
 import dataclasses
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from pagejax.runtime.engine.speculation.timings import Timings
 
 _LOSS_SHARE = 0.01  # of the engine's time, for rounds and catching up that turn out not to pay
 _LOOK_SHARE = 0.005  # and for looking for drafts in vain, beside what the latest rounds have gained
@@ -23,6 +23,7 @@ _MOST_SAVINGS = 512
 
 _ROUNDS_PER_PLAIN_STEP = 128  # whose time changes as the contexts grow
 _STEPS_REMEMBERED = 1024
+_LEAST_SPEED_UP = 1.05  # to be expected of a round, since the times are no surer than that
 _TRIAL_DEPTH = 3
 _FIRST_TRIALS = 6  # come at once and their losses are not booked: a first run may be slow
 _IMPLAUSIBLE = 0.7  # a round that takes less of a plain step than this shows that time to be out of date
@@ -65,45 +66,12 @@ class Load(NamedTuple):
     most_decodes: int  # of one
 
 
-class Times:
-    """Seconds by size: the median of the last few or a lower latest, and a line for the sizes between."""
-
-    def __init__(self) -> None:
-        self.typical: dict[int, float] = {}
-        self._recent: dict[int, collections.deque[float]] = {}
-        self._fresh: set[int] = set()
-
-    def add(self, size: int, seconds: float) -> None:
-        recent = self._recent.setdefault(size, collections.deque(maxlen=5))
-        recent.append(seconds)
-        self.typical[size] = min(statistics.median_low(recent), seconds)  # a busy machine only ever adds time
-        self._fresh.add(size)
-
-    def forget_stale(self) -> None:
-        """Those not added to since the last call, so that a size which once seemed slow gets another try."""
-        for size in self.typical.keys() - self._fresh:
-            del self.typical[size], self._recent[size]
-        self._fresh = set()
-
-    def at(self, size: int, floor: tuple[int, float] = (0, 0.0)) -> float:
-        """`floor` is a size and a time that come before all others."""
-        if size in self.typical:
-            return max(self.typical[size], floor[1])
-        points = [floor, *sorted(point for point in self.typical.items() if point[0] > floor[0])]
-        if len(points) == 1:  # at worst, the time grows as the size does
-            return floor[1] * size / max(floor[0], 1)
-        above = bisect.bisect(points, (size, 0.0), 1)
-        first = points[1] if not floor[0] and len(points) > 2 else floor
-        (x0, y0), (x1, y1) = points[above - 1 : above + 1] if above < len(points) else (first, points[-1])
-        return max(y0 + max(y1 - y0, 0.0) * (size - x0) / (x1 - x0), floor[1])
-
-
 class Governor:
     def __init__(self, decode_sizes: Sequence[int], mixed_sizes: Sequence[int], has_model: bool) -> None:
         """The sizes are the tokens of the engine's buckets."""
         self._decode_sizes, self._mixed_sizes, self._has_model = decode_sizes, mixed_sizes, has_model
-        self._plain, self._mixed, self._passes = Times(), Times(), Times()
-        self._rounds = Times()  # of the mixed steps, those with drafts, which may run another program
+        # A round must pay by both: the first follows growing contexts, and the second outlasts a slow spell.
+        self._lately, self._when_quiet = Timings(memory=5, share=1 / 2), Timings(memory=256, share=1 / 16)
         self._acceptance = Acceptance(memory=0.985)
         self._num_steps = self._num_rounds = 0
         self._plain_at: dict[int, int] = {}  # by size, the number of rounds when it was last timed
@@ -114,24 +82,23 @@ class Governor:
 
     def add_step(self, num_tokens: int, decode_only: bool, seconds: float, has_drafts: bool = False) -> None:
         """A step of the model, without any draft model's time. `num_tokens` is the fullest rank's."""
-        times, size = self._plain if decode_only else self._mixed, self._size(num_tokens, decode_only)
-        is_first = size not in times.typical
-        times.add(size, seconds)
-        if has_drafts:
-            self._rounds.add(size, seconds)
-        if decode_only and not is_first:  # which may have met a stall, and would make any round look good
+        times = self._lately.plain if decode_only else self._lately.mixed
+        size = self._size(num_tokens, decode_only)
+        if decode_only and size in times.typical:  # the first may have met a stall, and flatter any round
             self._plain_at[size] = self._num_rounds
+        self._num_steps += 1
+        for timings in (self._lately, self._when_quiet):
+            timings.add_step(size, decode_only, seconds, has_drafts)
+            if not self._num_steps % _STEPS_REMEMBERED:
+                timings.forget_stale()
         typical = times.typical[size]  # so that a pause of the caller's earns nothing
         self._book(_LOSS_SHARE * typical)
         self._look_credit += _LOOK_SHARE * typical
-        self._num_steps += 1
-        if not self._num_steps % _STEPS_REMEMBERED:
-            self._mixed.forget_stale()
-            self._rounds.forget_stale()
 
     def add_pass(self, num_tokens: int, seconds: float) -> None:
         """One run of the draft model."""
-        self._passes.add(_power_of_two(num_tokens), seconds)
+        self._lately.add_pass(num_tokens, seconds)
+        self._when_quiet.add_pass(num_tokens, seconds)
 
     def add_verdict(self, acceptance: Acceptance, num_accepted: int, num_drafts: int) -> None:
         acceptance.add(num_accepted, num_drafts)
@@ -155,12 +122,12 @@ class Governor:
         if (floor := self._floor(load)) is None:
             return
         plain_size, size = (self._size(count, False) for count in num_tokens)
-        without = self._mixed.at(plain_size, floor) if num_tokens[0] > load.most_decodes else floor[1]
-        drafting = list(map(self._pass_seconds, passes))
-        catching_up = max(drafting[0] - self._pass_seconds(num_drafting), 0.0) if drafting else 0.0
-        added = max(self._verifying_seconds(size, floor) - without, 0.0) + sum(drafting) - catching_up
+        without = self._lately.mixed.at(plain_size, floor) if num_tokens[0] > load.most_decodes else floor[1]
+        drafting = list(map(self._lately.one_pass, passes))
+        catching_up = max(drafting[0] - self._lately.one_pass(num_drafting), 0.0) if drafting else 0.0
+        added = max(self._lately.verifying(size, floor) - without, 0.0) + sum(drafting) - catching_up
         gain = num_accepted * floor[1] / load.num_decodes - added
-        if self._mixed.typical.get(size, floor[1]) < _IMPLAUSIBLE * floor[1]:
+        if self._lately.mixed.typical.get(size, floor[1]) < _IMPLAUSIBLE * floor[1]:
             self._plain_at[floor[0]], gain = -_ROUNDS_PER_PLAIN_STEP, min(gain, 0.0)
         self._book(gain if self._num_rounds >= _FIRST_TRIALS else max(gain, 0.0), catching_up)
         self._look_credit += max(gain, 0.0)
@@ -168,7 +135,7 @@ class Governor:
 
     def add_catch_up(self, num_tokens: int) -> None:
         """A run of the draft model that made no drafts."""
-        self._book(0.0, self._pass_seconds(num_tokens))
+        self._book(0.0, self._lately.one_pass(num_tokens))
 
     def add_vain_look(self, load: Load, seconds: float) -> None:
         if floor := self._floor(load):
@@ -188,8 +155,9 @@ class Governor:
         self._savings = min(self._savings, _MOST_SAVINGS * floor[1])
         if self._savings < -_MOST_OVERDRAFT * floor[1] or 2 * self._debt > _MOST_DEBT * floor[1]:
             candidates = [each for each in candidates if each.lag <= _FREE_LAG or each.is_begun]
-        is_timed = self._passes.typical or not self._has_model
-        if candidates and is_timed and (chosen := self._best_round(load, floor, candidates)):
+        is_timed = self._lately.passes.typical or not self._has_model
+        chosen = self._best_round(self._lately, load, candidates) if candidates and is_timed else {}
+        if chosen and self._best_round(self._when_quiet, load, candidates):
             return chosen
         if self._unpaid:
             is_early, may_go_on = self._num_rounds < _FIRST_TRIALS, not self._debt
@@ -205,14 +173,16 @@ class Governor:
         self._unpaid = max(self._unpaid - gain + catching_up, 0.0)
         self._savings += gain - catching_up
 
-    def _best_round(
-        self, load: Load, floor: tuple[int, float], candidates: Sequence[Candidate]
-    ) -> dict[str, int]:
+    def _best_round(self, timings: Timings, load: Load, candidates: Sequence[Candidate]) -> dict[str, int]:
         """Of all depths and buckets, the one with the most tokens a second, if that beats a plain step."""
+        plain_size = self._size(load.most_decodes, True)
+        floor = plain_size, timings.plain.typical[plain_size]
         by_rank: dict[int, list[tuple[list[float], Candidate]]] = {}
         max_depth, prior = max(each.max_drafts for each in candidates), self._acceptance.rate(0.5)
         for each in candidates:
-            worth = self._worth(each, each.acceptance.rate(prior), max_depth, floor[1] / load.num_decodes)
+            worth = self._worth(
+                timings, each, each.acceptance.rate(prior), max_depth, floor[1] / load.num_decodes
+            )
             if worth[-1] > 0:
                 by_rank.setdefault(each.rank, []).append((worth, each))
         most = max(map(len, by_rank.values()), default=0)
@@ -222,12 +192,12 @@ class Governor:
             by_place[1 : len(own) + 1] += [worth for worth, _ in own]
         extra_tokens = by_place.cumsum(0).tolist()  # by how many draft on each rank, and by depth
 
-        best_rate, best = load.num_decodes / floor[1], (0, 0)
+        best_rate, best = _LEAST_SPEED_UP * load.num_decodes / floor[1], (0, 0)
         for size in self._mixed_sizes[bisect.bisect(self._mixed_sizes, load.most_decodes) :]:
-            verifying, num_spare = self._verifying_seconds(size, floor), size - load.most_decodes
+            verifying, num_spare = timings.verifying(size, floor), size - load.most_decodes
             for depth in range(1, max_depth + 1):
                 if count := min(num_spare // depth, most):
-                    seconds = verifying + depth * self._pass_seconds(count)
+                    seconds = verifying + depth * timings.one_pass(count)
                     rate = (load.num_decodes + extra_tokens[count][depth - 1]) / seconds
                     if rate > best_rate:
                         best_rate, best = rate, (count, depth)
@@ -236,9 +206,11 @@ class Governor:
         count, depth = best
         return {each.id: min(depth, each.max_drafts) for own in by_rank.values() for _, each in own[:count]}
 
-    def _worth(self, each: Candidate, rate: float, max_depth: int, token_seconds: float) -> list[float]:
+    def _worth(
+        self, timings: Timings, each: Candidate, rate: float, max_depth: int, token_seconds: float
+    ) -> list[float]:
         """The extra tokens of a round at each depth, less that round's part of the cost of catching up."""
-        cost = self._catch_up_seconds(each) / token_seconds / min(each.num_left, _HORIZON)
+        cost = _catch_up_seconds(timings, each) / token_seconds / min(each.num_left, _HORIZON)
         worth, extra = [], 0.0
         for depth in range(1, max_depth + 1):
             extra += rate**depth if depth <= each.max_drafts else 0.0
@@ -250,31 +222,24 @@ class Governor:
         hopeful = [
             each
             for each in candidates
-            if 2 * self._catch_up_seconds(each) <= token_seconds * min(each.num_left, _HORIZON)
+            if 2 * _catch_up_seconds(self._lately, each) <= token_seconds * min(each.num_left, _HORIZON)
         ]
         if not hopeful:
             return {}
         each = min(hopeful, key=lambda each: (max(each.lag, _FREE_LAG), each.acceptance.tries))
         return {each.id: min(_TRIAL_DEPTH, each.max_drafts)}
 
-    def _verifying_seconds(self, size: int, floor: tuple[int, float]) -> float:
-        return (self._rounds if size in self._rounds.typical else self._mixed).at(size, floor)
-
-    def _catch_up_seconds(self, each: Candidate) -> float:
-        return self._passes.at(each.lag) if each.lag > _FREE_LAG else 0.0
-
-    def _pass_seconds(self, num_tokens: int) -> float:
-        return self._passes.at(_power_of_two(num_tokens))
-
     def _floor(self, load: Load) -> tuple[int, float] | None:
         """The size and the time of a plain step at this load, if one has been timed."""
         size = self._size(load.most_decodes, True)
-        return (size, self._plain.typical[size]) if load.num_decodes and size in self._plain_at else None
+        return (
+            (size, self._lately.plain.typical[size]) if load.num_decodes and size in self._plain_at else None
+        )
 
     def _size(self, num_tokens: int, decode_only: bool) -> int:
         sizes = self._decode_sizes if decode_only else self._mixed_sizes
         return sizes[bisect.bisect_left(sizes, num_tokens)]
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _catch_up_seconds(timings: Timings, each: Candidate) -> float:
+    return timings.passes.at(each.lag) if each.lag > _FREE_LAG else 0.0

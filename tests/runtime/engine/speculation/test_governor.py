@@ -110,6 +110,34 @@ def test_it_never_loses_3_percent_and_comes_near_the_best_fixed_count(hardware, 
     assert found >= max(0.97, 0.85 * best)
 
 
+class RunInSpells(Run):
+    """On a shared machine, whose speed changes every few seconds."""
+
+    def __init__(self, seed):
+        super().__init__(CPU._replace(draft_share=0.3), prompt=45, output=48)
+        self.rng, self.slowness, self.seconds_left = random.Random(seed), 1, 0
+
+    def noisy(self, seconds):
+        self.seconds_left -= seconds
+        if self.seconds_left < 0:
+            self.slowness, self.seconds_left = self.rng.choice([1, 1, 1.3, 2]), self.rng.expovariate(1 / 3)
+        return super().noisy(seconds) * self.slowness
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slow_spells_cause_no_loss_where_drafts_would_break_even_and_spoil_no_gain(seed):
+    assert RunInSpells(seed).speed_up(32, 0.75, 600) >= 0.97
+    assert RunInSpells(seed).speed_up(1, 0.85, 600) >= 1.1
+
+
+@pytest.mark.parametrize(("hardware", "load"), [(CPU, 8), (GPU, 40)])
+def test_the_times_of_short_contexts_do_not_flatter_drafts_in_long_ones(hardware, load):
+    run = Run(hardware, has_model=False)
+    run.speed_up(load, 0.8, 400)
+    run.hardware = hardware._replace(step_ms=4 * hardware.step_ms, token_ms=4 * hardware.token_ms)
+    assert run.speed_up(load, 0.1, 500) >= 0.97
+
+
 def test_a_fixed_count_would_lose():
     assert Run(CPU).speed_up(1, 0, 100, fixed=3) < 0.7 and Run(CPU).speed_up(32, 0.5, 100, fixed=3) < 0.7
 
